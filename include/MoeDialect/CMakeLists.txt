@@ -1,0 +1,17 @@
+moe_tablegen(Moe/MoeBase.td Moe/MoeDialect.h.inc -gen-dialect-decls -dialect=moe)
+moe_tablegen(Moe/MoeBase.td Moe/MoeDialect.cpp.inc -gen-dialect-defs -dialect=moe)
+moe_tablegen(Moe/MoeBase.td Moe/MoeTypes.h.inc -gen-typedef-decls -typedefs-dialect=moe)
+moe_tablegen(Moe/MoeBase.td Moe/MoeTypes.cpp.inc -gen-typedef-defs -typedefs-dialect=moe)
+moe_tablegen(Moe/MoeAttrs.td Moe/MoeEnums.h.inc -gen-enum-decls)
+moe_tablegen(Moe/MoeAttrs.td Moe/MoeEnums.cpp.inc -gen-enum-defs)
+moe_tablegen(Moe/MoeAttrs.td Moe/MoeAttrs.h.inc -gen-attrdef-decls -attrdefs-dialect=moe)
+moe_tablegen(Moe/MoeAttrs.td Moe/MoeAttrs.cpp.inc -gen-attrdef-defs -attrdefs-dialect=moe)
+moe_tablegen(Moe/MoeFusedOps.td Moe/MoeOps.h.inc -gen-op-decls)
+moe_tablegen(Moe/MoeFusedOps.td Moe/MoeOps.cpp.inc -gen-op-defs)
+
+moe_tablegen(Tile/TileOps.td Tile/TileDialect.h.inc -gen-dialect-decls -dialect=tile)
+moe_tablegen(Tile/TileOps.td Tile/TileDialect.cpp.inc -gen-dialect-defs -dialect=tile)
+moe_tablegen(Tile/TileOps.td Tile/TileOps.h.inc -gen-op-decls)
+moe_tablegen(Tile/TileOps.td Tile/TileOps.cpp.inc -gen-op-defs)
+
+moe_tablegen(Transforms/Passes.td Transforms/Passes.h.inc -gen-pass-decls -name Moe)

@@ -1,0 +1,71 @@
+//===- Moe.h - The moe dialect ----------------------------------*- C++ -*-===//
+
+#ifndef MOEDIALECT_MOE_MOE_H
+#define MOEDIALECT_MOE_MOE_H
+
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/BuiltinTypes.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/SymbolTable.h"
+#include "mlir/Interfaces/InferTypeOpInterface.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+namespace mlir::moe {
+
+/// The newest value of `moe.version` that this build reads.
+constexpr int64_t kIrVersion = 1;
+
+/// The largest width, and the largest number of experts, that types accept.
+constexpr int64_t kMaxWidth = 1 << 20;
+constexpr int64_t kMaxExperts = 1 << 14;
+
+/// Whether `type` is a tensor `?xN` with N between 1 and `kMaxWidth`.
+bool hasTokenShape(Type type);
+
+} // namespace mlir::moe
+
+#include "MoeDialect/Moe/MoeDialect.h.inc"
+#include "MoeDialect/Moe/MoeEnums.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "MoeDialect/Moe/MoeAttrs.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "MoeDialect/Moe/MoeTypes.h.inc"
+
+#define GET_OP_CLASSES
+#include "MoeDialect/Moe/MoeOps.h.inc"
+
+namespace mlir::moe {
+
+/// The width and the element type of a token tensor or of `!moe.rows`.
+int64_t getWidth(Type type);
+Type getElementType(Type type);
+
+/// The plan that `rows` belongs to; null for tokens and for block arguments.
+Value getPlanOf(Value rows);
+
+/// The sizes of a plan, read off the op that made it.
+struct PlanShape {
+  int64_t numGroups;
+  int64_t topK;
+};
+std::optional<PlanShape> getPlanShape(Value plan);
+
+/// The `moe.weight` that `user` refers to as `name`, or null.
+WeightOp lookupWeight(Operation *user, Attribute name);
+
+constexpr llvm::StringLiteral kTargetAttrName = "moe.target";
+
+/// The `moe.target` of the module around `op`, or null.
+TargetAttr getTarget(Operation *op);
+
+/// The `moe.max_tokens` of `function`, if it has one.
+std::optional<int64_t> getMaxTokens(Operation *function);
+void setMaxTokens(Operation *function, int64_t maxTokens);
+
+} // namespace mlir::moe
+
+#endif // MOEDIALECT_MOE_MOE_H

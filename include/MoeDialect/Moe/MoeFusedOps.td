@@ -1,0 +1,178 @@
+//===- MoeFusedOps.td - The ops that passes produce --------*- tablegen -*-===//
+
+#ifndef MOE_FUSED_OPS_TD
+#define MOE_FUSED_OPS_TD
+
+include "MoeDialect/Moe/MoeOps.td"
+
+def Moe_SortOp : Moe_Op<"sort", [Pure]> {
+  let summary = "Group choices by expert";
+  let description = [{
+    The plan of `moe.dispatch`, without the copy: choice `(t, j)` gets a row in
+    group `ids[t, j]` if that is below `groups`. `tile_rows` is the most rows
+    in one entry of the plan's work list.
+
+    ```mlir
+    func.func @group(%ids: tensor<?x2xi32>) {
+      %plan = moe.sort %ids groups 8 tile_rows 16 : tensor<?x2xi32>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Moe_Ids:$ids,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$num_groups,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$tile_rows);
+  let results = (outs Moe_PlanType:$plan);
+  let assemblyFormat = [{
+    $ids `groups` $num_groups (`tile_rows` $tile_rows^)? attr-dict
+    `:` type($ids)
+  }];
+}
+
+def Moe_GatherOp : Moe_Op<"gather", [Pure]> {
+  let summary = "Copy tokens into the rows of a plan";
+  let description = [{
+    `rows[plan.row(t, j)] = tokens[t]`
+
+    It remains only where the rows feed something other than a product, since
+    `moe.fused_gemm` gathers while it loads.
+
+    ```mlir
+    func.func @copy(%x: tensor<?x64xbf16>, %ids: tensor<?x2xi32>) {
+      %plan = moe.sort %ids groups 8 : tensor<?x2xi32>
+      %rows = moe.gather %x, %plan : tensor<?x64xbf16> -> !moe.rows<8, 64xbf16>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Moe_Tokens:$tokens, Moe_PlanType:$plan);
+  let results = (outs Moe_RowsType:$rows);
+  let assemblyFormat = [{
+    $tokens `,` $plan attr-dict `:` type($tokens) `->` qualified(type($rows))
+  }];
+  let hasVerifier = 1;
+}
+
+def Moe_FusedGemmOp : Moe_Op<"fused_gemm",
+    [Pure, IsolatedFromAbove, AttrSizedOperandSegments, Moe_UsesWeights]> {
+  let summary = "Matrix products with their gather, activation and weighting";
+  let description = [{
+    ```
+    p[m]         = sum over i of source(r)[i] * weights[m][expert(r), n, i]
+    result[r, n] = body(p..., extras[r, n]...) * routing[choice(r)]
+    ```
+
+    Without a plan, `r` runs over tokens and the weights are plain matrices.
+    With one, it runs over the plan's rows; if the input is then a tensor,
+    `source(r)` is the row's token. The last factor is there only with
+    `weighted`. `packed` names the weights as the kernel reads them.
+
+    ```mlir
+    moe.weight @a : tensor<8x32x64xbf16>
+    moe.weight @b : tensor<8x32x64xbf16>
+    func.func @gated(%x: tensor<?x64xbf16>, %ids: tensor<?x2xi32>) {
+      %plan = moe.sort %ids groups 8 : tensor<?x2xi32>
+      %h = moe.fused_gemm %x, [@a, @b] by %plan
+          : tensor<?x64xbf16> -> !moe.rows<8, 32xbf16> {
+      ^bb0(%a: f32, %b: f32):
+        %product = arith.mulf %a, %b : f32
+        moe.yield %product
+      }
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Moe_TokensOrRows:$input,
+                       FlatSymbolRefArrayAttr:$weights,
+                       Optional<Moe_PlanType>:$plan,
+                       Optional<Moe_F32Tokens>:$routing,
+                       Variadic<Moe_TokensOrRows>:$extras,
+                       OptionalAttr<Moe_ScheduleAttr>:$schedule,
+                       OptionalAttr<FlatSymbolRefAttr>:$packed);
+  let results = (outs Moe_TokensOrRows:$result);
+  let regions = (region SizedRegion<1>:$body);
+  let assemblyFormat = [{
+    $input `,` $weights (`by` $plan^)?
+    (`weighted` `(` $routing^ `:` type($routing) `)`)?
+    (`extras` `(` $extras^ `:` type($extras) `)`)?
+    (`schedule` $schedule^)? (`packed` $packed^)?
+    attr-dict `:` type($input) `->` type($result) $body
+  }];
+  let extraClassDeclaration = [{
+    /// The weights' names joined by `_`; kernels and options go by it.
+    std::string getLabel();
+    /// The type that all of the weights have.
+    ::mlir::RankedTensorType getWeightType();
+    /// Whether the rows are read from their tokens while loading.
+    bool gathers() {
+      return getPlan() && !::llvm::isa<RowsType>(getInput().getType());
+    }
+  }];
+  let hasVerifier = 1;
+  let hasRegionVerifier = 1;
+}
+
+def Moe_FusedCombineOp : Moe_Op<"fused_combine",
+    [Pure, IsolatedFromAbove, AttrSizedOperandSegments]> {
+  let summary = "The sum over choices, with what follows it";
+  let description = [{
+    ```
+    sum          = sum over j of routing[t, j] * rows[plan.row(t, j), n]
+    result[t, n] = body(sum, extras[t, n]...)
+    ```
+
+    Without `weighted`, every factor is 1.
+
+    ```mlir
+    func.func @residual(%x: tensor<?x64xbf16>, %ids: tensor<?x2xi32>) {
+      %plan = moe.sort %ids groups 8 : tensor<?x2xi32>
+      %rows = moe.gather %x, %plan : tensor<?x64xbf16> -> !moe.rows<8, 64xbf16>
+      %y = moe.fused_combine %rows by %plan extras(%x : tensor<?x64xbf16>)
+          : !moe.rows<8, 64xbf16> -> tensor<?x64xbf16> {
+      ^bb0(%sum: f32, %extra: f32):
+        %total = arith.addf %sum, %extra : f32
+        moe.yield %total
+      }
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Moe_RowsType:$rows, Moe_PlanType:$plan,
+                       Optional<Moe_F32Tokens>:$routing,
+                       Variadic<Moe_Tokens>:$extras);
+  let results = (outs Moe_Tokens:$result);
+  let regions = (region SizedRegion<1>:$body);
+  let assemblyFormat = [{
+    $rows `by` $plan (`weighted` `(` $routing^ `:` type($routing) `)`)?
+    (`extras` `(` $extras^ `:` type($extras) `)`)?
+    attr-dict `:` qualified(type($rows)) `->` type($result) $body
+  }];
+  let hasVerifier = 1;
+  let hasRegionVerifier = 1;
+}
+
+def Moe_PackedWeightOp : Moe_Op<"packed_weight",
+    [Symbol, HasParent<"::mlir::ModuleOp">, Moe_UsesWeights]> {
+  let summary = "Weights in the order that a kernel reads them";
+  let description = [{
+    Adds a layout to the recipes of one or more weights of the same type. The
+    loader applies it; see `#moe.layout`.
+
+    ```mlir
+    moe.weight @gate : tensor<8x32x64xbf16>
+    moe.weight @up : tensor<8x32x64xbf16>
+    moe.packed_weight @gate_up.packed = [@gate, @up]
+        layout <rows = 64, depth = 64, interleave = 8>
+    ```
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name,
+                       FlatSymbolRefArrayAttr:$weights,
+                       Moe_LayoutAttr:$layout);
+  let assemblyFormat = "$sym_name `=` $weights `layout` $layout attr-dict";
+  let extraClassDeclaration = [{
+    /// The shape in memory: `[slot, panel, block, rows, depth]`.
+    ::mlir::MemRefType getBufferType();
+  }];
+}
+
+#endif // MOE_FUSED_OPS_TD

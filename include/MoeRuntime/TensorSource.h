@@ -1,0 +1,44 @@
+//===- TensorSource.h - Where weights come from -----------------*- C++ -*-===//
+
+#ifndef MOERUNTIME_TENSORSOURCE_H
+#define MOERUNTIME_TENSORSOURCE_H
+
+#include "MoeRuntime/DType.h"
+#include "MoeRuntime/Result.h"
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace moert {
+
+using Shape = std::vector<int64_t>;
+
+/// Named tensors, read a range at a time so that none is ever held whole.
+class TensorSource {
+public:
+  virtual ~TensorSource() = default;
+
+  /// Fails, naming the tensor, unless it exists with this shape and a float
+  /// type. Reads no data.
+  virtual Status check(const std::string &name, const Shape &shape) const = 0;
+
+  /// Reads `count` elements from element `first` on, converted to `type`.
+  /// Checks as `check` does. Safe to call from several threads.
+  virtual Status read(const std::string &name, const Shape &shape,
+                      int64_t first, int64_t count, DType type,
+                      void *into) const = 0;
+};
+
+/// A source that holds every tensor. An element depends on the seed, the name
+/// and its position alone. Values have mean 0, and in a tensor of two or more
+/// dimensions a variance of 1 / (last dimension), so that products keep their
+/// scale. Vectors are small, as biases are.
+std::unique_ptr<TensorSource> makeRandomSource(uint64_t seed);
+
+/// Fills `into` with `count` values of mean 0 and variance 1.
+void fillRandom(uint64_t seed, int64_t count, DType type, void *into);
+
+} // namespace moert
+
+#endif // MOERUNTIME_TENSORSOURCE_H
