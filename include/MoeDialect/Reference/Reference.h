@@ -1,0 +1,50 @@
+//===- Reference.h - A layer evaluated by its formulas ----------*- C++ -*-===//
+//
+// The reference interprets the logical ops in double precision and shares no
+// code with the passes or the code generators. Weights are rounded to their
+// declared element type; nothing else is rounded.
+//
+// A module must be verified and hold one function from `tensor<?xHxT>` to
+// `tensor<?xNxT>`. `input` is `[numTokens, H]`.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MOEDIALECT_REFERENCE_REFERENCE_H
+#define MOEDIALECT_REFERENCE_REFERENCE_H
+
+#include "MoeRuntime/TensorSource.h"
+#include "mlir/IR/BuiltinOps.h"
+
+#include <vector>
+
+namespace mlir::moe {
+
+struct ReferenceResult {
+  /// `[numTokens, N]`.
+  std::vector<double> output;
+  /// For each token, whether f32 arithmetic could rightly choose other
+  /// experts. An exact tie is not a near tie: there the lower index wins.
+  std::vector<bool> nearTie;
+};
+
+moert::Result<ReferenceResult> runReference(ModuleOp module,
+                                            const moert::TensorSource &weights,
+                                            ArrayRef<float> input,
+                                            int64_t numTokens);
+
+/// What any implementation of one forward must do.
+struct LayerCost {
+  /// Twice the multiplications of all matrix products.
+  double flops;
+  /// The input, the output, and the matrices that at least one row meets.
+  double bytes;
+};
+
+/// Evaluates only the routing, and only until every expert has been chosen.
+moert::Result<LayerCost> measureCost(ModuleOp module,
+                                     const moert::TensorSource &weights,
+                                     ArrayRef<float> input, int64_t numTokens);
+
+} // namespace mlir::moe
+
+#endif // MOEDIALECT_REFERENCE_REFERENCE_H
