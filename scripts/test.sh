@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds, and runs all tests. Without a GPU, the tests
+# that need one are reported as skipped.
+set -euo pipefail
+source "$(dirname "$0")/lib/setup.sh"
+
+set_up "$@"
+install_python_packages test
+put_ptxas_on_path
+build all
+
+run_step "IR tests" lit --succinct --verbose --no-progress-bar --show-unsupported "$build_dir/test"
+run_step "unit tests" "$build_dir/bin/moe-unit-tests" --gtest_brief=1
+# Each moe-run uses every core, so more workers than this only compete.
+run_step "execution tests" pytest test/Execution --moe-run="$build_dir/bin/moe-run" \
+  --quiet --numprocesses=logical --maxprocesses=8
+report_steps

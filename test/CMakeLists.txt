@@ -1,0 +1,7 @@
+add_subdirectory(Unit)
+
+# conda-forge keeps FileCheck and its companions out of bin/. Their absence is
+# reported by lit, so that the tools build without them.
+find_path(MOE_TEST_TOOLS_DIR FileCheck
+  PATHS ${LLVM_TOOLS_BINARY_DIR} ${LLVM_INSTALL_PREFIX}/libexec/llvm NO_DEFAULT_PATH)
+configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
