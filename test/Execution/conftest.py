@@ -1,0 +1,104 @@
+"""Tests of the moe-run binary as a user drives it. Nothing here needs LLVM or a build tree."""
+
+import ctypes
+import dataclasses
+import functools
+import shutil
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import BACKENDS, ROOT, MoeRun  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--moe-run", type=Path, default=ROOT / "build/bin/moe-run", help="the binary")
+    parser.addoption(
+        "--cases",
+        type=Path,
+        default=ROOT.parent / "shared/cases",
+        help="optional external cases, laid out like test/Fixtures",
+    )
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail GPU tests that would be skipped"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if "grid" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("grid")])
+        items[:] = [i for i in items if not i.get_closest_marker("grid")]
+
+
+@functools.cache
+def compute_capability():
+    """The first GPU's major version, or None. Asks the driver, so moe-run cannot skip itself."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    major, major_attribute = ctypes.c_int(), 75
+    failed = driver.cuInit(0) or driver.cuDeviceGetAttribute(
+        ctypes.byref(major), major_attribute, 0
+    )
+    return None if failed else major.value
+
+
+def lack(config, reason):
+    if config.getoption("--require-gpu"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and compute_capability() is None:
+        lack(item.config, "no NVIDIA GPU")
+
+
+@pytest.fixture
+def hopper(pytestconfig):
+    if compute_capability() != 9:
+        lack(pytestconfig, "no Hopper GPU")
+
+
+@pytest.fixture
+def cuda_tool():
+    def find(name):
+        path = shutil.which(name) or shutil.which(name, path="/usr/local/cuda/bin")
+        return path or pytest.skip(f"{name} is not installed")
+
+    return find
+
+
+@pytest.fixture
+def moe_run(pytestconfig, tmp_path):
+    """moe-run with no target chosen."""
+    binary = pytestconfig.getoption("--moe-run").resolve()
+    if not binary.is_file():
+        pytest.fail(f"{binary} is missing: build it, or pass --moe-run=PATH", pytrace=False)
+    return MoeRun(binary, tmp_path)
+
+
+@pytest.fixture(
+    params=[pytest.param(b, marks=[pytest.mark.gpu] if b == "cuda" else []) for b in BACKENDS]
+)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def run(moe_run, backend):
+    """moe-run on each back end in turn."""
+    return dataclasses.replace(moe_run, options=BACKENDS[backend])
+
+
+@pytest.fixture
+def cpu(moe_run):
+    return dataclasses.replace(moe_run, options=BACKENDS["cpu"])
+
+
+@pytest.fixture
+def cuda(moe_run):
+    return dataclasses.replace(moe_run, options=BACKENDS["cuda"])

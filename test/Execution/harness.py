@@ -1,0 +1,202 @@
+"""Runs moe-run, and reads and writes the files that it takes."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "test" / "Fixtures"
+FIXTURE_NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/case.json"))
+EXAMPLE = ROOT / "examples" / "layer.mlir"
+
+BACKENDS = {
+    "cpu": ["--target", "cpu"],
+    # The kernel-level IR of the Hopper and of the plain GPU schedules, run on the CPU.
+    "emulated": ["--target", "sm_90a", "--emulate"],
+    "emulated-plain": ["--target", "cuda", "--emulate"],
+    "cuda": ["--target", "cuda"],
+}
+
+DTYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
+# On the relative L2 error.
+LIMITS = {"bf16": 1.5e-2, "f16": 1.5e-2, "f32": 1e-4}
+
+# A kernel that waits on the wrong barrier never returns.
+DEADLINE_SECONDS = 300
+
+
+def rounded(values, dtype):
+    """The nearest values that `dtype` holds, as float32."""
+    return np.asarray(values, np.float32).astype(DTYPES[dtype]).astype(np.float32)
+
+
+def assert_close(actual, expected, limit):
+    """Bounds the error of the whole batch, and of each token so that one bad row shows."""
+    assert actual.shape == expected.shape
+    difference = actual.astype(np.float64) - expected
+    assert np.linalg.norm(difference) <= limit * np.linalg.norm(expected)
+    norms = np.linalg.norm(expected, axis=-1)
+    wrong = np.linalg.norm(difference, axis=-1) > 3 * limit * np.maximum(norms, norms.mean())
+    assert not wrong.any(), f"wrong tokens: {np.flatnonzero(wrong)}"
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+
+    def __str__(self):
+        return f"H{self.hidden}-I{self.width}-E{self.experts}-k{self.top_k}"
+
+    def config(self, **overrides):
+        return {
+            "model_type": "qwen3_moe",
+            "dtype": "bfloat16",
+            "num_hidden_layers": 1,
+            "hidden_act": "silu",
+            "hidden_size": self.hidden,
+            "moe_intermediate_size": self.width,
+            "num_experts": self.experts,
+            "num_experts_per_tok": self.top_k,
+            "norm_topk_prob": True,
+        } | overrides
+
+    def write_config(self, folder, **overrides):
+        path = folder / "config.json"
+        path.write_text(json.dumps(self.config(**overrides)))
+        return path
+
+    def tensor_shapes(self, layer=0):
+        """The names and shapes of one layer's tensors in a checkpoint."""
+        block = f"model.layers.{layer}.mlp"
+        shapes = {f"{block}.gate.weight": (self.experts, self.hidden)}
+        for e in range(self.experts):
+            shapes[f"{block}.experts.{e}.gate_proj.weight"] = (self.width, self.hidden)
+            shapes[f"{block}.experts.{e}.up_proj.weight"] = (self.width, self.hidden)
+            shapes[f"{block}.experts.{e}.down_proj.weight"] = (self.hidden, self.width)
+        return shapes
+
+
+# The layers that performance is measured on.
+GRID = {
+    "qwen3-30b": Shape(2048, 768, 128, 8),
+    "mixtral-8x7b": Shape(4096, 14336, 8, 2),
+    "deepseek-v3-tp8": Shape(7168, 256, 256, 8),
+    "qwen3-next-80b": Shape(2048, 512, 512, 10),
+    "gpt-oss-20b": Shape(2880, 2880, 32, 4),
+}
+GRID_TOKENS = [1, 16, 128, 1024, 8192]
+
+
+class Case:
+    """A checkpoint with an input and the output that transformers gives for it."""
+
+    def __init__(self, folder):
+        self.model = folder / "model"
+        self.layer = json.loads((folder / "case.json").read_text())["layer"]
+        self.input_file = folder / "input.safetensors"
+        self.input = load_file(self.input_file)["hidden_states"].astype(np.float32)
+        self.expected = load_file(folder / "expected.safetensors")["output"]
+        self.args = [self.model, "--layer", self.layer, "--input", self.input_file]
+
+
+@dataclass
+class MoeRun:
+    """Starts moe-run with `options` added, keeping its files in `folder`."""
+
+    binary: Path
+    folder: Path
+    options: tuple = ()
+
+    def command(self, *args):
+        return [str(arg) for arg in (self.binary, *args, *self.options)]
+
+    def __call__(self, *args, status=0):
+        command = self.command(*args)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
+        assert result.returncode == status, f"{' '.join(command)}\n{result.stdout}{result.stderr}"
+        return result
+
+    def refuse(self, *args):
+        """Expects exit status 1, and returns the message."""
+        return self(*args, status=1).stderr
+
+    def report(self, *args):
+        return json.loads(self(*args, "--json").stdout)
+
+    def output(self, *args):
+        """The output tensor, in the type that it was stored in."""
+        path = self.folder / "output.safetensors"
+        path.unlink(missing_ok=True)
+        self(*args, "--output", path)
+        return load_file(path)["output"]
+
+    def apply(self, tokens, *args):
+        """The output for `tokens`, as float32."""
+        path = self.folder / "input.safetensors"
+        save_file({"hidden_states": np.ascontiguousarray(tokens, np.float32)}, path)
+        return self.output(*args, "--input", path).astype(np.float32)
+
+    def check(self, model, counts, *args, dtype="bf16"):
+        """Compares random batches of `counts` tokens with the reference, and returns the report."""
+        tokens = ",".join(map(str, counts))
+        report = self.report(model, "--dtype", dtype, "--tokens", tokens, "--check", *args)
+        assert [run["tokens"] for run in report["runs"]] == list(counts)
+        checks = [run["check"] for run in report["runs"]]
+        for count, check in zip(counts, checks, strict=True):
+            assert check["passed"], f"{count} tokens: {check}"
+            assert check["error"] <= LIMITS[dtype], f"{count} tokens: {check}"
+        # Tokens near a routing tie are excused, which must not hollow out the check.
+        assert sum(c["tokens"] for c in checks) > sum(c["near_ties"] for c in checks)
+        return report
+
+
+def write_layer(folder, body, weights, *, types, dtype):
+    """Writes a layer in the moe dialect, and returns the arguments that run it.
+
+    `body` computes `%y` from `%x`, both of type `!tokens`, and can use the aliases in `types`.
+    Vectors among the weights stay in f32.
+    """
+    lines = [f"!{name} = {type}" for name, type in types.items()]
+    for name, values in weights.items():
+        dimensions = "x".join(map(str, values.shape))
+        element = dtype if values.ndim > 1 else "f32"
+        lines.append(f"moe.weight @{name} : tensor<{dimensions}x{element}>")
+    lines += ["func.func @layer(%x: !tokens) -> !tokens {", body, "return %y : !tokens", "}"]
+    (folder / "layer.mlir").write_text("\n".join(lines))
+    stored = {name: np.ascontiguousarray(values, np.float32) for name, values in weights.items()}
+    save_file(stored, folder / "weights.safetensors")
+    return [folder / "layer.mlir", "--weights", folder / "weights.safetensors"]
+
+
+def layer_types(shape, dtype):
+    return {
+        "tokens": f"tensor<?x{shape.hidden}x{dtype}>",
+        "logits": f"tensor<?x{shape.experts}xf32>",
+        "ids": f"tensor<?x{shape.top_k}xi32>",
+        "weights": f"tensor<?x{shape.top_k}xf32>",
+        "rows": f"!moe.rows<{shape.experts}, {shape.hidden}x{dtype}>",
+        "hidden": f"!moe.rows<{shape.experts}, {shape.width}x{dtype}>",
+    }
+
+
+def sigmoid(values):
+    return 0.5 + 0.5 * np.tanh(np.asarray(values, np.float64) / 2)
+
+
+def softmax(values):
+    powers = np.exp(np.asarray(values, np.float64) - np.max(values, axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def top_mask(values, count):
+    """Marks the `count` largest values of each row; the lower index wins a tie."""
+    order = np.argsort(-values, axis=-1, kind="stable")
+    return np.argsort(order, axis=-1) < count

@@ -1,0 +1,41 @@
+"""Which bits may change, and where values are narrowed."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from safetensors.numpy import save_file
+
+from harness import FIXTURES, Case, Shape
+
+
+def test_separate_runs_give_the_same_bits(run, tmp_path):
+    # Enough rows that threads race for places within a group.
+    args = [Shape(128, 64, 8, 4).write_config(tmp_path), "--tokens", 1500]
+    first, second = run.output(*args), run.output(*args)
+    assert first.astype(np.float32).std() > 0
+    assert first.tobytes() == second.tobytes()
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
+def test_rows_that_are_not_numbers_leave_the_others_alone(run, name):
+    case = Case(FIXTURES / name)
+    tokens = case.input.copy()
+    tokens[[0, 7, 8]] = [[np.nan], [np.inf], [-np.inf]]
+    tokens[20, 3], tokens[-1, -1] = np.nan, np.inf
+    intact = np.isfinite(tokens).all(axis=1)
+    clean, spoiled = run.apply(case.input, case.model), run.apply(tokens, case.model)
+    assert spoiled[intact].tobytes() == clean[intact].tobytes()
+    assert not np.isfinite(spoiled[~intact]).all(axis=1).any()
+
+
+def test_f16_is_narrowed_only_after_weighting(run, tmp_path):
+    """An expert gives 1e5, which f16 cannot hold, and its weight is 0.25."""
+    shape = Shape(64, 64, 4, 1)
+    shape.write_config(tmp_path, dtype="float16", norm_topk_prob=False)
+    row_sums = {"gate": 0, "gate_proj": 10, "up_proj": 10, "down_proj": 1000}
+    tensors = {
+        name: np.full(dimensions, row_sums[name.split(".")[-2]] / 64, np.float16)
+        for name, dimensions in shape.tensor_shapes().items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_allclose(run.apply(np.ones((3, 64)), tmp_path), np.full((3, 64), 25000), rtol=2e-3)

@@ -1,0 +1,150 @@
+"""Routing at its edges: ties, groups, biases, and scores that overflow or are not numbers."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from harness import Shape, layer_types, sigmoid, softmax, top_mask, write_layer
+
+NAN, INF = np.nan, np.inf
+
+
+@pytest.fixture
+def route(run, tmp_path):
+    """Routes logits, and returns each token's weight for each expert.
+
+    The layer takes the logits as its input, and expert e always answers with the unit vector e.
+    With `count`, every weight is replaced by 1, which leaves how often each expert was chosen.
+    """
+
+    def route(logits, scoring, top_k, options="", *, bias=None, count=False):
+        logits = np.array(logits, np.float32)
+        experts = logits.shape[1]
+        weights = {"units": np.eye(experts)[:, :, None]}
+        if bias is not None:
+            weights["bias"] = np.array(bias)
+            options += " bias @bias"
+        one = "{ %one = arith.constant 1.0 : f32 moe.yield %one }"
+        body = f"""
+            %ids, %w = moe.route {scoring} %x top_k {top_k} {options} : !logits
+            %counts = moe.map (%a = %w) : !weights -> !weights {one}
+            %narrow = moe.linear %x, @narrow : !tokens -> tensor<?x1xf32>
+            %ones = moe.map (%a = %narrow) : tensor<?x1xf32> -> tensor<?x1xf32> {one}
+            %rows, %plan = moe.dispatch %ones by %ids : tensor<?x1xf32>, !ids -> !hidden
+            %units = moe.expert_gemm %rows, @units, %plan : !hidden -> !rows
+            %y = moe.combine %units, {"%counts" if count else "%w"}, %plan
+                : !rows, !weights -> !tokens"""
+        weights["narrow"] = np.zeros((1, experts))
+        types = layer_types(Shape(experts, 1, experts, top_k), "f32")
+        return run.apply(logits, *write_layer(tmp_path, body, weights, types=types, dtype="f32"))
+
+    return route
+
+
+def groups(count, keep, score):
+    return f"groups <count = {count}, keep = {keep}, score = {score}>"
+
+
+def test_lower_index_wins_ties_between_experts(route):
+    # More experts than a warp has lanes, and few distinct values.
+    logits = np.random.default_rng(0).integers(0, 30, (50, 100)) / 8
+    logits[0] = 0
+    logits[1] = np.arange(100) == 99
+    expected = softmax(logits) * top_mask(logits, 7)
+    assert_allclose(route(logits, "softmax", 7), expected, rtol=1e-4)
+
+
+def test_lower_index_wins_ties_between_groups(route):
+    logits = np.random.default_rng(1).integers(0, 4, (50, 12, 6))
+    logits[0] = 0
+    scores = sigmoid(logits)
+    kept = top_mask(np.sort(scores)[..., -2:].sum(-1), 3)
+    candidates = np.where(kept[..., None], scores, -INF).reshape(50, 72)
+    expected = scores.reshape(50, 72) * top_mask(candidates, 5)
+    actual = route(logits.reshape(50, 72), "sigmoid", 5, groups(12, 3, "top2_sum"))
+    assert_allclose(actual, expected, rtol=1e-4)
+
+
+def test_last_of_many_experts_can_be_chosen(route):
+    logits = np.zeros((2, 1025))
+    logits[0, [1023, 1024]] = 1
+    logits[1, [0, 1024]] = 1
+    assert_allclose(route(logits, "softmax", 2, "normalize"), logits / 2, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scoring", "options"), [("softmax", ""), ("sigmoid", groups(2, 1, "top2_sum"))]
+)
+def test_rows_that_are_not_numbers_get_distinct_experts(route, scoring, options):
+    logits = [
+        [NAN] * 8,
+        [INF] * 8,
+        [-INF] * 8,
+        [INF, -INF, NAN, 0, INF, -INF, NAN, 0],
+        [NAN, NAN, NAN, NAN, NAN, NAN, 1, NAN],
+        [-INF, -INF, -INF, -INF, -INF, 1, -INF, -INF],
+        [0, 0, 0, 0, NAN, 1, 2, 3],
+    ]
+    counts = route(logits, scoring, 3, options, count=True)
+    assert_array_equal(np.sort(counts), [[0] * 5 + [1] * 3] * len(logits))
+
+
+def test_nan_ranks_below_every_number(route):
+    counts = route([[NAN, -5, NAN, -INF], [NAN, NAN, NAN, -5]], "sigmoid", 2, count=True)
+    assert_array_equal(counts, [[0, 1, 0, 1], [1, 0, 0, 1]])
+
+
+def test_rejected_groups_lose_to_negative_scores(route):
+    weights = route([[0] * 4], "sigmoid", 2, groups(2, 1, "top2_sum"), bias=[-1, -1, -2, -2])
+    assert_allclose(weights, [[0.5, 0.5, 0, 0]], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("score", "expected"), [("top2_sum", [0, 0, 0.6, 0.6]), ("max", [0.9, 0.1, 0, 0])]
+)
+def test_group_score(route, score, expected):
+    scores = np.array([[0.9, 0.1, 0.6, 0.6]])
+    weights = route(np.log(scores / (1 - scores)), "sigmoid", 2, groups(2, 1, score))
+    assert_allclose(weights, [expected], rtol=1e-4)
+
+
+def test_bias_keeps_its_precision_and_only_chooses(route):
+    # The two biases are the same number in bf16.
+    assert_allclose(route([[0, 0]], "sigmoid", 1, bias=[7.00, 7.01]), [[0, 0.5]], rtol=1e-4)
+
+
+def test_scores_that_underflow_normalise_to_zero(route):
+    assert_allclose(route([[-200] * 4], "sigmoid", 2, "normalize"), [[0] * 4], atol=1e-12)
+
+
+def test_softmax_of_huge_logits(route):
+    logits = [[1e4, -1e4, 0, 1e4], [-1e4] * 4, [-1e4, 1e4, -1e4, -1e4]]
+    expected = [[0.5, 0, 0, 0.5], [0.25, 0.25, 0, 0], [0, 1, 0, 0]]
+    assert_allclose(route(logits, "softmax", 2), expected, rtol=1e-4, atol=1e-12)
+
+
+# In each case the weights sum to 1 before scaling.
+@pytest.mark.parametrize(
+    ("top_k", "normalize", "logit"), [(2, True, 1), (1, True, 1), (2, False, 0), (1, False, 64)]
+)
+def test_scale_spares_the_shared_expert(run, tmp_path, top_k, normalize, logit):
+    body = f"""
+        %logits = moe.linear %x, @router : !tokens -> !logits
+        %ids, %w = moe.route sigmoid %logits top_k {top_k} {"normalize" if normalize else ""}
+            scale 2.5 : !logits
+        %rows, %plan = moe.dispatch %x by %ids : !tokens, !ids -> !rows
+        %out = moe.expert_gemm %rows, @experts, %plan : !rows -> !rows
+        %routed = moe.combine %out, %w, %plan : !rows, !weights -> !tokens
+        %shared = moe.linear %x, @shared : !tokens -> !tokens
+        %y = moe.map (%a = %routed, %b = %shared) : !tokens, !tokens -> !tokens {{
+          %sum = arith.addf %a, %b : f32
+          moe.yield %sum
+        }}"""
+    weights = {
+        "router": np.full((4, 64), logit / 64),
+        "experts": np.full((4, 64, 64), 1 / 64),
+        "shared": np.full((64, 64), 1 / 64),
+    }
+    types = layer_types(Shape(64, 64, 4, top_k), "bf16")
+    layer = write_layer(tmp_path, body, weights, types=types, dtype="bf16")
+    assert_array_equal(run.apply(np.ones((3, 64)), *layer), np.full((3, 64), 3.5))

@@ -1,0 +1,90 @@
+"""Hopper schedules assemble cleanly, and give the right answer."""
+
+import re
+import subprocess
+
+import pytest
+
+from harness import DEADLINE_SECONDS, GRID, Shape
+
+FIELDS = ["rows", "step", "columns", "consumers", "depth", "stages", "splits"]
+# Each extreme of each field, both kinds of store, and the limits of registers and shared memory.
+SCHEDULES = [
+    " ".join(f"{field}={value}" for field, value in zip(FIELDS, values, strict=True))
+    for values in [
+        (8, 8, 64, 1, 256, 4, 1),
+        (16, 8, 128, 1, 128, 4, 2),
+        (24, 8, 128, 2, 64, 6, 3),
+        (32, 16, 256, 2, 64, 5, 1),
+        (64, 8, 128, 2, 64, 3, 1),
+        (64, 16, 64, 1, 128, 2, 2),
+        (96, 32, 128, 1, 64, 4, 1),
+        (128, 32, 256, 2, 64, 4, 1),
+        (192, 64, 256, 2, 64, 3, 1),
+        (256, 64, 128, 2, 64, 4, 1),
+    ]
+]
+
+
+@pytest.fixture
+def assemble(moe_run, cuda_tool, tmp_path):
+    """Returns the PTX of a shape and the path of its cubin, if ptxas has no complaint."""
+    ptxas = cuda_tool("ptxas")
+
+    def assemble(shape, *args):
+        ptx, cubin = tmp_path / "layer.ptx", tmp_path / "layer.cubin"
+        config = shape.write_config(tmp_path)
+        moe_run(config, "--target", "sm_90a", "--emit", "ptx", "-o", ptx, *args)
+        result = subprocess.run(
+            [ptxas, "-v", "-arch=sm_90a", ptx, "-o", cubin],
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE_SECONDS,
+        )
+        log = result.stdout + result.stderr
+        assert result.returncode == 0, log
+        # These remarks mean that ptxas serialised the products or ignored a register budget.
+        # They are not warnings, so no flag makes them fail.
+        assert not re.search(r"\bC75\d\d\b", log), log
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+        return ptx.read_text(), cubin
+
+    return assemble
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "bf16") for name in GRID]
+    + [(name, dtype) for name in ("qwen3-30b", "gpt-oss-20b") for dtype in ("f16", "f32")],
+)
+def test_chosen_schedules_assemble(assemble, name, dtype):
+    ptx, _ = assemble(GRID[name], "--dtype", dtype)
+    operand_types = set(re.findall(r"wgmma\.mma_async\S*\.f32\.(\w+)\.", ptx))
+    assert operand_types == (set() if dtype == "f32" else {dtype})
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_forced_schedule_assembles(assemble, schedule):
+    ptx, _ = assemble(GRID["gpt-oss-20b"], "--schedule", schedule, "--max-tokens", 1024)
+    rows = re.match(r"rows=(\d+)", schedule)[1]
+    assert rows in re.findall(r"wgmma\.mma_async\S*\.m64n(\d+)k16", ptx)
+
+
+def test_machine_code_uses_tensor_cores(assemble, cuda_tool):
+    nvdisasm = cuda_tool("nvdisasm")
+    _, cubin = assemble(GRID["qwen3-30b"], "--max-tokens", 16)
+    assert "HGMMA" in subprocess.check_output([nvdisasm, cubin], text=True)
+
+
+@pytest.mark.parametrize(
+    "backend", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_forced_schedule_is_correct(request, run, backend, tmp_path, schedule):
+    if backend == "cuda":
+        request.getfixturevalue("hopper")
+    # Neither width is a whole number of stages or of tiles, and the ring wraps within a tile.
+    config = Shape(584, 328, 3, 2).write_config(tmp_path)
+    report = run.check(config, [1, 41, 420], "--schedule", schedule)
+    for batch in report["runs"]:
+        assert [kernel["unit"] for kernel in batch["kernels"]].count("wgmma") >= 2
