@@ -1,0 +1,17 @@
+add_library(MoeRuntimeHost STATIC
+  Checkpoint.cpp
+  DType.cpp
+  InputFile.cpp
+  Json.cpp
+  Npy.cpp
+  OutputFile.cpp
+  RandomSource.cpp
+  Safetensors.cpp
+  Shape.cpp
+  TensorFile.cpp
+  ThreadPool.cpp)
+target_include_directories(MoeRuntimeHost PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(MoeRuntimeHost PUBLIC nlohmann_json::nlohmann_json Threads::Threads)
+
+# Gigabytes pass through these loops, and GCC vectorises them only at -O3.
+set_source_files_properties(DType.cpp RandomSource.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -1,0 +1,204 @@
+//===- Checkpoint.cpp - Weights in safetensors files ----------------------===//
+
+#include "MoeRuntime/Checkpoint.h"
+
+#include "MoeRuntime/Json.h"
+#include "Safetensors.h"
+#include "Shape.h"
+
+#include <filesystem>
+#include <mutex>
+
+using namespace moert;
+namespace fs = std::filesystem;
+
+static constexpr const char *kSingleName = "model.safetensors";
+static constexpr const char *kIndexName = "model.safetensors.index.json";
+
+/// Which file holds each tensor, and the files opened so far.
+class Checkpoint::Shards {
+public:
+  struct Location {
+    const SafetensorsFile *file;
+    const SafetensorsFile::Entry *entry;
+  };
+
+  explicit Shards(std::string path) : path(std::move(path)) {}
+
+  Status addFile(const std::string &filePath);
+  Status addIndex(const fs::path &indexPath);
+  Result<Location> find(const std::string &name);
+  Result<Location> find(const std::string &name, const Shape &shape);
+
+  const std::string path;
+  /// Constant once the checkpoint is open.
+  std::map<std::string, std::string> fileOfTensor;
+
+private:
+  Result<const SafetensorsFile *> openOnce(const std::string &filePath);
+
+  std::mutex mutex;
+  std::map<std::string, SafetensorsFile> openFiles;
+};
+
+Result<const SafetensorsFile *>
+Checkpoint::Shards::openOnce(const std::string &filePath) {
+  auto found = openFiles.find(filePath);
+  if (found != openFiles.end())
+    return &found->second;
+  MOE_ASSIGN(SafetensorsFile file, SafetensorsFile::open(filePath));
+  return &openFiles.emplace(filePath, std::move(file)).first->second;
+}
+
+Status Checkpoint::Shards::addFile(const std::string &filePath) {
+  MOE_ASSIGN(const SafetensorsFile *file, openOnce(filePath));
+  for (const auto &entry : file->getEntries())
+    fileOfTensor.emplace(entry.first, filePath);
+  return {};
+}
+
+/// Judges the spelling alone: in a Hugging Face cache every shard is a link to
+/// a file outside the folder.
+static bool staysInFolder(const std::string &name) {
+  fs::path relative(name);
+  return !name.empty() && name.find('\0') == std::string::npos &&
+         relative.is_relative() &&
+         std::find(relative.begin(), relative.end(), "..") == relative.end();
+}
+
+Status Checkpoint::Shards::addIndex(const fs::path &indexPath) {
+  MOE_ASSIGN(nlohmann::json index, readJsonFile(indexPath, JsonSyntax::Strict));
+  auto map = index.find("weight_map");
+  if (map == index.end() || !map->is_object())
+    return fail(indexPath.string(), ": expected an object 'weight_map'");
+  fs::path folder = indexPath.parent_path();
+  for (const auto &[name, shard] : map->get_ref<nlohmann::json::object_t &>()) {
+    if (!shard.is_string() || !staysInFolder(shard.get<std::string>()))
+      return fail(indexPath.string(), ": expected the shard of tensor '", name,
+                  "' to be a file within the folder, found ",
+                  describeJson(shard));
+    fs::path relative = fs::path(shard.get<std::string>()).lexically_normal();
+    fileOfTensor.emplace(name, folder / relative);
+  }
+  return {};
+}
+
+Result<Checkpoint::Shards::Location>
+Checkpoint::Shards::find(const std::string &name) {
+  auto found = fileOfTensor.find(name);
+  if (found == fileOfTensor.end())
+    return fail("'", path, "' has no tensor '", name, "'");
+  std::lock_guard<std::mutex> lock(mutex);
+  Result<const SafetensorsFile *> file = openOnce(found->second);
+  if (!file.ok())
+    return fail(file.error().message, " (the shard of tensor '", name, "')");
+  MOE_ASSIGN(const SafetensorsFile::Entry *entry, (*file)->findFloat(name));
+  for (const auto &[otherPath, other] : openFiles)
+    if (&other != *file && other.getEntries().count(name))
+      return fail("tensor '", name, "' is in both '", found->second, "' and '",
+                  otherPath, "'");
+  return Location{*file, entry};
+}
+
+Result<Checkpoint::Shards::Location>
+Checkpoint::Shards::find(const std::string &name, const Shape &shape) {
+  MOE_ASSIGN(Location location, find(name));
+  if (location.entry->shape != shape)
+    return fail(location.file->getPath(), ": expected tensor '", name,
+                "' to have shape ", formatShape(shape), ", found ",
+                formatShape(location.entry->shape));
+  return location;
+}
+
+/// What to do about a file of weights in another format; null for other files.
+static const char *adviseOnFormat(const fs::path &file) {
+  fs::path extension = file.extension();
+  if (extension == ".gguf")
+    return "GGUF is not supported; download the model's safetensors release";
+  if (extension == ".bin" || extension == ".pt" || extension == ".pth")
+    return "PyTorch pickles are not supported; load the model with "
+           "transformers and call save_pretrained to get safetensors";
+  return nullptr;
+}
+
+static Error explainMissingWeights(const std::string &folder) {
+  Error missing =
+      fail("'", folder, "' has neither ", kSingleName, " nor ", kIndexName);
+  std::vector<fs::path> files;
+  std::error_code error;
+  for (fs::directory_iterator file(folder, error), end; !error && file != end;
+       file.increment(error))
+    files.push_back(file->path().filename());
+  std::sort(files.begin(), files.end());
+  for (const fs::path &file : files)
+    if (file.extension() == ".safetensors")
+      return fail(missing.message, ", though it has ", file.string());
+  for (const fs::path &file : files)
+    if (const char *advice = adviseOnFormat(file))
+      return fail(missing.message, ", only ", file.string(), ": ", advice);
+  return missing;
+}
+
+/// True for a broken link too, so that the error is about that link.
+static bool isListed(const fs::path &path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+Result<std::unique_ptr<Checkpoint>> Checkpoint::open(const std::string &path) {
+  auto shards = std::make_unique<Shards>(path);
+  fs::path location(path);
+  std::error_code ignored;
+  if (!fs::is_directory(location, ignored)) {
+    if (const char *advice = adviseOnFormat(location))
+      return fail("cannot read '", path, "': ", advice);
+    MOE_TRY(shards->addFile(path));
+  } else if (isListed(location / kSingleName)) {
+    MOE_TRY(shards->addFile(location / kSingleName));
+  } else if (isListed(location / kIndexName)) {
+    MOE_TRY(shards->addIndex(location / kIndexName));
+  } else {
+    return explainMissingWeights(path);
+  }
+  return std::unique_ptr<Checkpoint>(new Checkpoint(std::move(shards)));
+}
+
+Checkpoint::Checkpoint(std::unique_ptr<Shards> shards)
+    : shards(std::move(shards)) {}
+
+Checkpoint::~Checkpoint() = default;
+
+const std::string &Checkpoint::getPath() const { return shards->path; }
+
+bool Checkpoint::contains(const std::string &name) const {
+  return shards->fileOfTensor.count(name) != 0;
+}
+
+std::vector<std::string> Checkpoint::getNames(std::string_view prefix) const {
+  std::vector<std::string> names;
+  const auto &all = shards->fileOfTensor;
+  for (auto entry = all.lower_bound(std::string(prefix));
+       entry != all.end() &&
+       entry->first.compare(0, prefix.size(), prefix) == 0;
+       ++entry)
+    names.push_back(entry->first);
+  return names;
+}
+
+Result<StoredTensor> Checkpoint::describe(const std::string &name) const {
+  MOE_ASSIGN(Shards::Location location, shards->find(name));
+  return StoredTensor{*location.entry->type, location.entry->shape};
+}
+
+Status Checkpoint::check(const std::string &name, const Shape &shape) const {
+  MOE_TRY(shards->find(name, shape));
+  return {};
+}
+
+Status Checkpoint::read(const std::string &name, const Shape &shape,
+                        int64_t first, int64_t count, DType type,
+                        void *into) const {
+  MOE_ASSIGN(Shards::Location location, shards->find(name, shape));
+  MOE_TRY(checkRange(name, shape, first, count));
+  return location.file->read(*location.entry, first, count, type, into);
+}

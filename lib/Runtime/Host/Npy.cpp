@@ -1,0 +1,147 @@
+//===- Npy.cpp - NumPy's array format -------------------------------------===//
+//
+// A file is a magic string, two version bytes, the header's length, the header
+// (a Python dictionary) and the data.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Npy.h"
+
+#include "InputFile.h"
+#include "MoeRuntime/Json.h"
+#include "Shape.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstring>
+
+using namespace moert;
+
+static constexpr std::string_view kMagic = "\x93NUMPY";
+static constexpr int64_t kLengthOffset = kMagic.size() + 2;
+
+namespace {
+
+struct Header {
+  DType type;
+  Shape shape;
+  bool isBigEndian;
+  bool isColumnMajor;
+};
+
+} // namespace
+
+/// Respells a header's Python literal as JSON. Case and spaces matter nowhere
+/// in the header of a float array.
+static std::string toJson(std::string_view python) {
+  std::string json;
+  for (unsigned char c : python) {
+    if (std::isspace(c))
+      continue;
+    if ((c == ')' || c == '}') && !json.empty() && json.back() == ',')
+      json.pop_back();
+    size_t found = std::string_view("'()").find(char(c));
+    json += found == std::string::npos ? char(std::tolower(c)) : "\"[]"[found];
+  }
+  return json;
+}
+
+static Result<Header> parseHeader(std::string_view text,
+                                  const std::string &path) {
+  Error invalid = fail("'", path, "' has an invalid .npy header");
+  Result<nlohmann::json> parsed = parseJson(toJson(text), path);
+  if (!parsed.ok() || !parsed->is_object())
+    return invalid;
+  nlohmann::json &fields = *parsed;
+  std::optional<Shape> shape = parseShape(fields["shape"]);
+  if (!shape || !fields["fortran_order"].is_boolean())
+    return invalid;
+  for (DType type : {DType::F16, DType::F32, DType::F64})
+    for (std::string order : {"<", "=", ">"})
+      if (fields["descr"] == order + "f" + std::to_string(sizeOf(type)))
+        return Header{type, *shape, order == ">",
+                      fields["fortran_order"].get<bool>()};
+  return fail(path, ": expected an array of float16, float32 or float64, ",
+              "found dtype ", describeJson(fields["descr"]));
+}
+
+static void swapBytes(HostTensor &tensor) {
+  size_t size = sizeOf(tensor.type);
+  for (size_t i = 0; i < tensor.data.size(); i += size)
+    std::reverse(&tensor.data[i], &tensor.data[i] + size);
+}
+
+static void makeRowMajor(HostTensor &tensor) {
+  size_t size = sizeOf(tensor.type);
+  std::vector<std::byte> reordered(tensor.data.size());
+  for (size_t from = 0; from < reordered.size() / size; ++from) {
+    // The first index varies fastest in `from` and slowest in `to`.
+    size_t to = 0;
+    size_t rest = from;
+    for (int64_t extent : tensor.shape) {
+      to = to * extent + rest % extent;
+      rest /= extent;
+    }
+    std::memcpy(&reordered[to * size], &tensor.data[from * size], size);
+  }
+  tensor.data = std::move(reordered);
+}
+
+Result<HostTensor> moert::readNpy(const std::string &path) {
+  MOE_ASSIGN(InputFile file, InputFile::open(path));
+  MOE_ASSIGN(std::string start, file.readText(0, kLengthOffset));
+  if (start.compare(0, kMagic.size(), kMagic) != 0)
+    return fail("'", path, "' is not a .npy file");
+  int version = static_cast<unsigned char>(start[kMagic.size()]);
+  if (version < 1 || version > 3)
+    return fail(path, ": expected .npy version 1, 2 or 3, found ", version);
+
+  int64_t lengthBytes = version == 1 ? 2 : 4;
+  uint32_t headerBytes = 0;
+  MOE_TRY(file.read(kLengthOffset, lengthBytes, &headerBytes));
+  int64_t headerOffset = kLengthOffset + lengthBytes;
+  MOE_ASSIGN(std::string text, file.readText(headerOffset, headerBytes));
+  MOE_ASSIGN(Header header, parseHeader(text, path));
+
+  std::optional<int64_t> numBytes =
+      countElements(header.shape, sizeOf(header.type));
+  if (!numBytes)
+    return fail(path, ": the shape ", formatShape(header.shape), " overflows");
+  int64_t dataOffset = headerOffset + headerBytes;
+  if (int64_t extra = file.getSizeBytes() - dataOffset - *numBytes; extra > 0)
+    return fail(path, ": ", extra, " bytes follow the array");
+  HostTensor tensor{header.type, header.shape, {}};
+  MOE_ASSIGN(tensor.data, file.readBytes(dataOffset, *numBytes));
+  if (header.isBigEndian)
+    swapBytes(tensor);
+  if (header.isColumnMajor)
+    makeRowMajor(tensor);
+  return tensor;
+}
+
+Status moert::writeNpy(const std::string &path, const HostTensor &tensor) {
+  if (tensor.type == DType::BF16) {
+    size_t count = tensor.data.size() / sizeOf(DType::BF16);
+    HostTensor wide{DType::F32, tensor.shape,
+                    std::vector<std::byte>(count * sizeof(float))};
+    convert(tensor.data.data(), tensor.type, wide.data.data(), wide.type,
+            count);
+    return writeNpy(path, wide);
+  }
+  std::string text = "{'descr': '<f" + std::to_string(sizeOf(tensor.type)) +
+                     "', 'fortran_order': False, 'shape': (";
+  for (int64_t size : tensor.shape)
+    text += std::to_string(size) + ",";
+  text += ")}";
+  // The header ends in a newline, and the data starts at a multiple of 64.
+  text.append(63 - (kLengthOffset + 2 + text.size()) % 64, ' ');
+  text += '\n';
+  const char versionAndLength[] = {1, 0, char(text.size() & 0xff),
+                                   char(text.size() >> 8)};
+  return writeFileAtomically(
+      path, {kMagic,
+             {versionAndLength, sizeof(versionAndLength)},
+             text,
+             {reinterpret_cast<const char *>(tensor.data.data()),
+              tensor.data.size()}});
+}

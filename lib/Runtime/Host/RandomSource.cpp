@@ -1,0 +1,90 @@
+//===- RandomSource.cpp - Seeded random tensors ---------------------------===//
+
+#include "MoeRuntime/TensorSource.h"
+#include "Shape.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+using namespace moert;
+
+/// The fractional part of the golden ratio; it spreads consecutive counters.
+static constexpr uint64_t kCounterStep = 0x9e3779b97f4a7c15;
+
+/// The output function of SplitMix64, a bijection.
+static uint64_t scramble(uint64_t word) {
+  word = (word ^ word >> 30) * 0xbf58476d1ce4e5b9;
+  word = (word ^ word >> 27) * 0x94d049bb133111eb;
+  return word ^ word >> 31;
+}
+
+static uint64_t makeKey(uint64_t seed, std::string_view name) {
+  uint64_t key = scramble(seed + kCounterStep);
+  for (unsigned char character : name)
+    key = scramble(key + kCounterStep + character);
+  return key;
+}
+
+/// Writes `count` uniform values of the sequence `key`, from `first` on. Each
+/// hash is cut into four 16-bit draws, which is what makes this fast.
+static void generate(uint64_t key, double deviation, int64_t first,
+                     int64_t count, DType type, void *into) {
+  constexpr int64_t kDrawsPerHash = 4;
+  constexpr int64_t kBlock = 512;
+  auto scale = static_cast<float>(deviation * std::sqrt(3.0) / 32768);
+  auto *out = static_cast<char *>(into);
+  int16_t draws[kBlock];
+  float values[kBlock];
+  for (int64_t end = first + count; first < end;) {
+    int64_t skipped = first % kDrawsPerHash;
+    int64_t used = std::min(kBlock, skipped + end - first);
+    uint64_t counter = key + uint64_t(first / kDrawsPerHash) * kCounterStep;
+    for (int64_t i = 0; i < used; i += kDrawsPerHash) {
+      uint64_t hash = scramble(counter += kCounterStep);
+      std::memcpy(&draws[i], &hash, sizeof(hash));
+    }
+    for (int64_t i = 0; i < used; ++i)
+      values[i] = (float(draws[i]) + 0.5F) * scale;
+    convert(values + skipped, DType::F32, out, type, used - skipped);
+    out += (used - skipped) * sizeOf(type);
+    first += used - skipped;
+  }
+}
+
+namespace {
+
+class RandomSource : public TensorSource {
+public:
+  explicit RandomSource(uint64_t seed) : seed(seed) {}
+
+  Status check(const std::string &name, const Shape &shape) const override {
+    return checkRange(name, shape, 0, 0);
+  }
+
+  Status read(const std::string &name, const Shape &shape, int64_t first,
+              int64_t count, DType type, void *into) const override {
+    MOE_TRY(checkRange(name, shape, first, count));
+    if (count == 0)
+      return {};
+    // A correction bias of this size changes choices but starves no expert.
+    constexpr double kVectorDeviation = 0.01;
+    double deviation = shape.size() < 2 ? kVectorDeviation
+                                        : 1 / std::sqrt(double(shape.back()));
+    generate(makeKey(seed, name), deviation, first, count, type, into);
+    return {};
+  }
+
+private:
+  uint64_t seed;
+};
+
+} // namespace
+
+std::unique_ptr<TensorSource> moert::makeRandomSource(uint64_t seed) {
+  return std::make_unique<RandomSource>(seed);
+}
+
+void moert::fillRandom(uint64_t seed, int64_t count, DType type, void *into) {
+  generate(makeKey(seed, ""), 1, 0, count, type, into);
+}

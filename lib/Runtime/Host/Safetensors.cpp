@@ -1,0 +1,216 @@
+//===- Safetensors.cpp - One file in the safetensors format ---------------===//
+//
+// A file is a little-endian 64-bit length, a JSON header of that length, and
+// the tensors' data with no gaps and no alignment.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Safetensors.h"
+
+#include "MoeRuntime/Json.h"
+#include "Shape.h"
+
+#include <algorithm>
+
+using namespace moert;
+using Json = nlohmann::json;
+using Entry = SafetensorsFile::Entry;
+using Entries = SafetensorsFile::Entries;
+
+namespace {
+
+struct StoredType {
+  std::string_view name;
+  int bits;
+  std::optional<DType> type = std::nullopt;
+};
+
+constexpr StoredType kStoredTypes[] = {{"BF16", 16, DType::BF16},
+                                       {"F16", 16, DType::F16},
+                                       {"F32", 32, DType::F32},
+                                       {"F64", 64, DType::F64},
+                                       {"BOOL", 8},
+                                       {"U8", 8},
+                                       {"I8", 8},
+                                       {"U16", 16},
+                                       {"I16", 16},
+                                       {"U32", 32},
+                                       {"I32", 32},
+                                       {"U64", 64},
+                                       {"I64", 64},
+                                       {"C64", 64},
+                                       {"F8_E4M3", 8},
+                                       {"F8_E5M2", 8},
+                                       {"F8_E8M0", 8},
+                                       {"F8_E4M3FNUZ", 8},
+                                       {"F8_E5M2FNUZ", 8},
+                                       {"F6_E2M3", 6},
+                                       {"F6_E3M2", 6},
+                                       {"F4", 4}};
+
+constexpr int64_t kLengthBytes = 8;
+
+} // namespace
+
+static const StoredType *findStoredType(const Json &name) {
+  for (const StoredType &type : kStoredTypes)
+    if (name.is_string() && name.get_ref<const std::string &>() == type.name)
+      return &type;
+  return nullptr;
+}
+
+/// An error continues a sentence whose subject is the tensor.
+static Result<Entry> parseEntry(const Json &fields) {
+  for (const char *key : {"dtype", "shape", "data_offsets"})
+    if (!fields.contains(key))
+      return fail("has no '", key, "'");
+  const StoredType *type = findStoredType(fields["dtype"]);
+  if (!type)
+    return fail("has the unknown dtype ", describeJson(fields["dtype"]));
+  std::optional<Shape> shape = parseShape(fields["shape"]);
+  if (!shape)
+    return fail("has the invalid shape ", describeJson(fields["shape"]));
+  std::optional<Shape> range = parseShape(fields["data_offsets"]);
+  if (!range || range->size() != 2 || range->front() > range->back())
+    return fail("has the invalid data_offsets ",
+                describeJson(fields["data_offsets"]));
+
+  std::optional<int64_t> numBits = countElements(*shape, type->bits);
+  if (!numBits)
+    return fail("has the shape ", formatShape(*shape), ", which overflows");
+  if (*numBits % 8 != 0)
+    return fail("does not fill a whole number of bytes");
+  int64_t numBytes = range->back() - range->front();
+  if (numBytes != *numBits / 8)
+    return fail("has ", numBytes, " bytes, but ", type->name, " ",
+                formatShape(*shape), " needs ", *numBits / 8);
+  return Entry{type->name, type->type, *shape, range->front(), range->back()};
+}
+
+static bool isMetadata(const Json &value) {
+  return value.is_null() ||
+         (value.is_object() &&
+          std::all_of(value.begin(), value.end(),
+                      [](const Json &item) { return item.is_string(); }));
+}
+
+static Result<Entries> parseHeader(const std::string &text,
+                                   const std::string &path) {
+  if (text.empty() || text.front() != '{')
+    return fail("'", path, "' is not a safetensors file: its header does not ",
+                "start with '{'");
+  MOE_ASSIGN(Json header, parseJson(text, path, JsonSyntax::Strict));
+  Entries entries;
+  for (const auto &[name, fields] : header.get_ref<Json::object_t &>()) {
+    if (name == "__metadata__") {
+      if (!isMetadata(fields))
+        return fail(path, ": expected __metadata__ to map strings to strings");
+      continue;
+    }
+    Result<Entry> entry = parseEntry(fields);
+    if (!entry.ok())
+      return fail(path, ": tensor '", name, "' ", entry.error().message);
+    entries.emplace(name, std::move(*entry));
+  }
+  return entries;
+}
+
+/// Checks that the tensors cover the data exactly once.
+static Status checkCoverage(const Entries &entries, int64_t dataBytes,
+                            const std::string &path) {
+  std::vector<std::tuple<int64_t, int64_t, std::string_view>> ranges;
+  for (const auto &[name, entry] : entries)
+    ranges.emplace_back(entry.begin, entry.end, name);
+  std::sort(ranges.begin(), ranges.end());
+  int64_t covered = 0;
+  for (auto [begin, end, name] : ranges) {
+    if (begin != covered)
+      return fail(path, ": tensor '", name, "' starts at offset ", begin,
+                  " instead of ", covered, ", which makes ",
+                  begin < covered ? "an overlap" : "a gap");
+    covered = end;
+  }
+  if (covered > dataBytes)
+    return fail("'", path, "' is truncated: its tensors need ", covered,
+                " bytes, but it holds ", dataBytes, "; download it again");
+  if (covered < dataBytes)
+    return fail(path, ": ", dataBytes - covered,
+                " bytes follow the last tensor");
+  return {};
+}
+
+Result<SafetensorsFile> SafetensorsFile::open(const std::string &path) {
+  MOE_ASSIGN(InputFile file, InputFile::open(path));
+  uint64_t headerBytes = 0;
+  MOE_TRY(file.read(0, kLengthBytes, &headerBytes));
+  if (headerBytes > kMaxJsonBytes)
+    return fail("'", path, "' is not a safetensors file: its header would be ",
+                headerBytes, " bytes long, and the limit is ", kMaxJsonBytes);
+  MOE_ASSIGN(std::string text, file.readText(kLengthBytes, headerBytes));
+  MOE_ASSIGN(Entries entries, parseHeader(text, path));
+  int64_t dataOffset = kLengthBytes + int64_t(headerBytes);
+  MOE_TRY(checkCoverage(entries, file.getSizeBytes() - dataOffset, path));
+  return SafetensorsFile(std::move(file), dataOffset, std::move(entries));
+}
+
+Result<const Entry *>
+SafetensorsFile::findFloat(const std::string &name) const {
+  auto found = entries.find(name);
+  if (found == entries.end()) {
+    std::string hint;
+    if (entries.size() == 1)
+      hint = ", only '" + entries.begin()->first + "'";
+    return fail("'", getPath(), "' has no tensor '", name, "'", hint);
+  }
+  if (!found->second.type)
+    return fail(getPath(), ": expected tensor '", name,
+                "' to be BF16, F16, F32 or F64, found ",
+                found->second.typeName);
+  return &found->second;
+}
+
+Status SafetensorsFile::read(const Entry &entry, int64_t first, int64_t count,
+                             DType type, void *into) const {
+  int64_t storedBytes = sizeOf(*entry.type);
+  int64_t offset = dataOffset + entry.begin + first * storedBytes;
+  if (type == *entry.type)
+    return file.read(offset, count * storedBytes, into);
+
+  char buffer[64 << 10];
+  int64_t capacity = int64_t(sizeof(buffer)) / storedBytes;
+  for (int64_t done = 0; done < count; done += capacity) {
+    int64_t size = std::min(capacity, count - done);
+    MOE_TRY(file.read(offset + done * storedBytes, size * storedBytes, buffer));
+    convert(buffer, *entry.type,
+            static_cast<char *>(into) + done * sizeOf(type), type, size);
+  }
+  return {};
+}
+
+Result<HostTensor> SafetensorsFile::readWhole(const std::string &name) const {
+  MOE_ASSIGN(const Entry *entry, findFloat(name));
+  HostTensor tensor{*entry->type, entry->shape, {}};
+  int64_t numBytes = entry->end - entry->begin;
+  MOE_ASSIGN(tensor.data, file.readBytes(dataOffset + entry->begin, numBytes));
+  return tensor;
+}
+
+Status moert::writeSafetensors(const std::string &path, const std::string &name,
+                               const HostTensor &tensor) {
+  Json header;
+  for (const StoredType &type : kStoredTypes)
+    if (type.type == tensor.type)
+      header[name]["dtype"] = type.name;
+  header[name]["shape"] = tensor.shape;
+  header[name]["data_offsets"] = Shape{0, int64_t(tensor.data.size())};
+
+  // Padding aligns the data, for readers that map the file.
+  std::string text = header.dump();
+  text.append((8 - text.size() % 8) % 8, ' ');
+  uint64_t length = text.size();
+  return writeFileAtomically(
+      path, {{reinterpret_cast<const char *>(&length), sizeof(length)},
+             text,
+             {reinterpret_cast<const char *>(tensor.data.data()),
+              tensor.data.size()}});
+}

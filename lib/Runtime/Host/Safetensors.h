@@ -1,0 +1,55 @@
+//===- Safetensors.h - One file in the safetensors format -------*- C++ -*-===//
+
+#ifndef MOERUNTIME_HOST_SAFETENSORS_H
+#define MOERUNTIME_HOST_SAFETENSORS_H
+
+#include "InputFile.h"
+#include "MoeRuntime/TensorFile.h"
+
+#include <map>
+
+namespace moert {
+
+class SafetensorsFile {
+public:
+  struct Entry {
+    /// The format's name for the type, and ours if it is a float type.
+    std::string_view typeName;
+    std::optional<DType> type;
+    Shape shape;
+    /// Byte offsets from the start of the data.
+    int64_t begin, end;
+  };
+  using Entries = std::map<std::string, Entry>;
+
+  /// Validates the whole header, and that the file is as long as it says.
+  static Result<SafetensorsFile> open(const std::string &path);
+
+  const std::string &getPath() const { return file.getPath(); }
+  const Entries &getEntries() const { return entries; }
+
+  /// Fails unless the tensor exists and has a float type.
+  Result<const Entry *> findFloat(const std::string &name) const;
+
+  /// Reads a range of a float tensor; the caller has checked the range.
+  Status read(const Entry &entry, int64_t first, int64_t count, DType type,
+              void *into) const;
+
+  Result<HostTensor> readWhole(const std::string &name) const;
+
+private:
+  SafetensorsFile(InputFile file, int64_t dataOffset, Entries entries)
+      : file(std::move(file)), dataOffset(dataOffset),
+        entries(std::move(entries)) {}
+
+  InputFile file;
+  int64_t dataOffset;
+  Entries entries;
+};
+
+Status writeSafetensors(const std::string &path, const std::string &name,
+                        const HostTensor &tensor);
+
+} // namespace moert
+
+#endif // MOERUNTIME_HOST_SAFETENSORS_H

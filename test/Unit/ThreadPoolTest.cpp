@@ -1,0 +1,59 @@
+//===- ThreadPoolTest.cpp - The worker threads ----------------------------===//
+
+#include "MoeRuntime/ThreadPool.h"
+#include "Support.h"
+
+#include <atomic>
+#include <thread>
+
+using namespace moert;
+using namespace moert::test;
+
+static int countCalls(int maxWorkers) {
+  std::atomic<int> count{0};
+  runOnWorkers(
+      maxWorkers,
+      [](void *counter) { ++*static_cast<std::atomic<int> *>(counter); },
+      &count);
+  return count;
+}
+
+TEST(ThreadPool, RunsOnceOnEachWorker) {
+  EXPECT_EQ(countCalls(1), 1);
+  EXPECT_EQ(countCalls(1 << 20), getNumWorkers());
+}
+
+TEST(ThreadPool, WakesWorkersAsTheyFallAsleep) {
+  for (int pause = 0; pause < 400; pause += 2) {
+    std::this_thread::sleep_for(std::chrono::microseconds(pause));
+    ASSERT_EQ(countCalls(getNumWorkers()), getNumWorkers());
+  }
+}
+
+TEST(ThreadPool, CallersTakeTurns) {
+  auto call = [] {
+    for (int i = 0; i < 200; ++i)
+      ASSERT_EQ(countCalls(getNumWorkers()), getNumWorkers());
+  };
+  std::thread other(call);
+  call();
+  other.join();
+}
+
+TEST(ThreadPool, VisitsEachIndexOnce) {
+  for (int count : {0, 1, 1000}) {
+    std::vector<int> visits(count);
+    EXPECT_TRUE(succeeds(parallelFor(count, [&](int64_t index) {
+      ++visits[index];
+      return Status();
+    })));
+    EXPECT_EQ(visits, std::vector<int>(count, 1));
+  }
+}
+
+TEST(ThreadPool, StopsAtTheLowestError) {
+  Status status = parallelFor(int64_t(1) << 40, [](int64_t index) {
+    return index < 17 ? Status() : fail("<", index, ">");
+  });
+  EXPECT_TRUE(failsWith(status, "<17>"));
+}
