@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Checks the format of all C++ and Python, and lints them and the shell scripts.
+# Any warning is an error.
+set -euo pipefail
+source "$(dirname "$0")/lib/setup.sh"
+
+# Prints the project's own files whose names match one of the patterns.
+sources() {
+  git ls-files -z --cached --others --exclude-standard -- "$@"
+}
+
+# Prints the path of version 22 of a clang tool: other versions format
+# differently, and cannot read the precompiled header.
+clang_tool() {
+  [[ $("$(llvm_tool "$1")" --version 2>/dev/null) == *"version 22."* ]] ||
+    apt_install "$1-22" || die "version 22 of $1 is needed; install it, or use --toolchain conda"
+  llvm_tool "$1"
+}
+
+set_up "$@"
+install_python_packages test
+install_python_packages lint
+require_command git git
+require_command shellcheck shellcheck
+clang_format=$(clang_tool clang-format)
+clang_tidy=$(clang_tool clang-tidy)
+# clang-tidy reads the generated headers and the precompiled one.
+build MoeGenerated MoePrecompiled
+
+run_step clang-format xargs -0 "$clang_format" --dry-run --Werror < <(sources '*.cpp' '*.h')
+run_step "ruff check" ruff check
+run_step "ruff format" ruff format --check
+run_step mypy xargs -0 mypy < <(sources '*.py' ':!test/')
+run_step shellcheck xargs -0 shellcheck --external-sources --source-path=SCRIPTDIR \
+  < <(sources '*.sh' .ci/run)
+run_step clang-tidy xargs -0 -n 1 -P "$(nproc)" "$clang_tidy" -p "$build_dir" --quiet \
+  < <(sources '*.cpp')
+report_steps
