@@ -1,0 +1,70 @@
+//===- Activations.cpp - The table of activations -------------------------===//
+//
+// Each op has a statement of its own, since C++ leaves the order of arguments
+// open and the IR should not depend on the compiler.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Activations.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+#include <cmath>
+
+using namespace mlir;
+using namespace mlir::moe;
+using namespace mlir::moe::importer;
+
+static Value constant(ImplicitLocOpBuilder &b, double value) {
+  return arith::ConstantOp::create(b, b.getF32FloatAttr(float(value)));
+}
+
+static Value plus(ImplicitLocOpBuilder &b, Value x, double addend) {
+  return arith::AddFOp::create(b, x, constant(b, addend));
+}
+
+static Value times(ImplicitLocOpBuilder &b, Value x, double factor) {
+  return arith::MulFOp::create(b, x, constant(b, factor));
+}
+
+/// `x / (1 + exp(-x))`
+static Value buildSilu(ImplicitLocOpBuilder &b, Value x) {
+  Value negated = arith::NegFOp::create(b, x);
+  Value power = math::ExpOp::create(b, negated);
+  return arith::DivFOp::create(b, x, plus(b, power, 1));
+}
+
+/// `x / 2 * (1 + curve)`
+static Value finishGelu(ImplicitLocOpBuilder &b, Value x, Value curve) {
+  Value half = times(b, x, 0.5);
+  return arith::MulFOp::create(b, half, plus(b, curve, 1));
+}
+
+static Value buildGelu(ImplicitLocOpBuilder &b, Value x) {
+  return finishGelu(b, x, math::ErfOp::create(b, times(b, x, std::sqrt(0.5))));
+}
+
+/// The curve is `tanh(sqrt(2 / pi) * x * (1 + 0.044715 * x^2))`.
+static Value buildTanhGelu(ImplicitLocOpBuilder &b, Value x) {
+  Value square = arith::MulFOp::create(b, x, x);
+  Value factor = plus(b, times(b, square, 0.044715), 1);
+  Value cubic = arith::MulFOp::create(b, x, factor);
+  Value argument = times(b, cubic, std::sqrt(2 / llvm::numbers::pi));
+  return finishGelu(b, x, math::TanhOp::create(b, argument));
+}
+
+static Value buildRelu(ImplicitLocOpBuilder &b, Value x) {
+  return arith::MaximumFOp::create(b, x, constant(b, 0));
+}
+
+ArrayRef<Activation> importer::getActivations() {
+  static constexpr Activation kActivations[] = {
+      {"gelu", buildGelu},
+      {"gelu_new", buildTanhGelu},
+      {"gelu_pytorch_tanh", buildTanhGelu},
+      {"relu", buildRelu},
+      {"silu", buildSilu},
+      {"swish", buildSilu}};
+  return kActivations;
+}

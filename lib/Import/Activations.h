@@ -1,0 +1,21 @@
+//===- Activations.h - The values of hidden_act -----------------*- C++ -*-===//
+
+#ifndef MOE_IMPORT_ACTIVATIONS_H
+#define MOE_IMPORT_ACTIVATIONS_H
+
+#include "mlir/IR/Builders.h"
+
+namespace mlir::moe::importer {
+
+struct Activation {
+  /// The name that transformers knows it by.
+  StringRef name;
+  /// Emits the function of one f32 value.
+  Value (*build)(ImplicitLocOpBuilder &b, Value x);
+};
+
+ArrayRef<Activation> getActivations();
+
+} // namespace mlir::moe::importer
+
+#endif // MOE_IMPORT_ACTIVATIONS_H

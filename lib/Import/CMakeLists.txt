@@ -1,0 +1,10 @@
+moe_add_library(MoeImport
+  SOURCES
+    Activations.cpp
+    BuildModule.cpp
+    Config.cpp
+    Families.cpp
+    Import.cpp
+    Settings.cpp
+    Weights.cpp
+  LINK MoeDialect MoeRuntimeHost)

@@ -1,0 +1,67 @@
+//===- Config.h - Typed access to config.json -------------------*- C++ -*-===//
+
+#ifndef MOE_IMPORT_CONFIG_H
+#define MOE_IMPORT_CONFIG_H
+
+#include "MoeRuntime/Result.h"
+
+#include <cstdint>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <vector>
+
+namespace mlir::moe::importer {
+
+/// A setting that config.json may hold.
+template <typename T>
+struct Key {
+  /// Its spellings, the published one first. With none it is a constant.
+  std::vector<std::string> names;
+  /// Its value when absent; without one it is required.
+  std::optional<T> fallback = std::nullopt;
+  /// Its value when `null`; without one, `null` is refused.
+  std::optional<T> ifNull = std::nullopt;
+};
+
+using IntegerList = std::vector<int64_t>;
+
+/// The settings of one model. Every error names the file and the key.
+class Config {
+public:
+  static moert::Result<Config> read(const std::string &path);
+
+  /// Whether `name` is present and not `null`.
+  bool has(const std::string &name) const;
+
+  /// `T` is bool, int64_t, double, std::string or IntegerList. Spellings that
+  /// disagree are refused.
+  template <typename T>
+  moert::Result<T> get(const Key<T> &key) const;
+
+  /// Refuses a value outside `[least, most]`.
+  moert::Result<int64_t> get(const Key<int64_t> &key, int64_t least,
+                             int64_t most) const;
+
+  /// The spelling of `key` that the file uses, in quotes.
+  template <typename T>
+  std::string quote(const Key<T> &key) const {
+    return quote(key.names);
+  }
+
+  template <typename... Parts>
+  moert::Error fail(const Parts &...parts) const {
+    return moert::fail(path, ": ", parts...);
+  }
+
+private:
+  Config(std::string path, std::shared_ptr<const nlohmann::json> values)
+      : path(std::move(path)), values(std::move(values)) {}
+  std::string quote(const std::vector<std::string> &names) const;
+
+  std::string path;
+  std::shared_ptr<const nlohmann::json> values;
+};
+
+} // namespace mlir::moe::importer
+
+#endif // MOE_IMPORT_CONFIG_H

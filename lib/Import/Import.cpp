@@ -1,0 +1,48 @@
+//===- Import.cpp - From a Hugging Face model to the moe dialect ----------===//
+
+#include "MoeDialect/Import/Import.h"
+
+#include "Layer.h"
+#include "mlir/IR/Verifier.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+using namespace mlir::moe::importer;
+using moert::DType;
+using moert::Result;
+
+static DType getExpertType(ArrayRef<Weight> weights) {
+  return llvm::find_if(weights,
+                       [](const Weight &weight) {
+                         return weight.role == Role::Projection;
+                       })
+      ->storedType;
+}
+
+/// The dialect may have limits that the importer does not repeat.
+static moert::Status verifyLayer(ModuleOp module, const Config &config) {
+  std::string message;
+  ScopedDiagnosticHandler handler(
+      module.getContext(), [&](Diagnostic &found) { message = found.str(); });
+  if (failed(verify(module)))
+    return config.fail("the layer is not valid: ", message);
+  return {};
+}
+
+Result<ImportedLayer> moe::importLayer(MLIRContext &context,
+                                       const std::string &configPath,
+                                       const moert::Checkpoint *checkpoint,
+                                       const ImportOptions &options) {
+  if (options.dtype == DType::F64)
+    return moert::fail("expected activations of bf16, f16 or f32, found f64");
+  MOE_ASSIGN(Config config, Config::read(configPath));
+  MOE_ASSIGN(Settings settings, readSettings(config, options.layer));
+  MOE_ASSIGN(std::vector<Weight> weights, findWeights(settings, checkpoint));
+  DType type =
+      options.dtype.value_or(settings.dtype.value_or(getExpertType(weights)));
+  Location loc = NameLoc::get(StringAttr::get(&context, configPath));
+  OwningOpRef<ModuleOp> module = buildModule(loc, settings, weights, type);
+  MOE_TRY(verifyLayer(*module, config));
+  return ImportedLayer{std::move(module), settings.layer,
+                       settings.family->modelType};
+}
