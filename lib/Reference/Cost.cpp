@@ -1,0 +1,113 @@
+//===- Cost.cpp - The work that a forward cannot avoid --------------------===//
+
+#include "Interpreter.h"
+#include "MoeDialect/Reference/Reference.h"
+#include "Products.h"
+#include "llvm/ADT/BitVector.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+using namespace mlir::moe::reference;
+using moert::Result;
+
+namespace {
+
+/// What the routing sends through one `moe.dispatch`.
+class Traffic {
+public:
+  Traffic(DispatchOp dispatch, int64_t numTokens)
+      : reached(dispatch.getRows().getType().getNumGroups()),
+        numRows(numTokens * getWidth(dispatch.getIds().getType())) {
+    auto route = dispatch.getIds().getDefiningOp<RouteOp>();
+    mayDrop = getWidth(route.getLogits().getType()) > reached.size();
+    numReachable = std::min<int64_t>(getWidth(route.getLogits().getType()),
+                                     reached.size());
+  }
+
+  void record(const Matrix &ids) {
+    for (double id : ids.values) {
+      if (id < reached.size())
+        reached.set(unsigned(id));
+      else
+        --numRows;
+    }
+  }
+
+  /// Whether the remaining tokens can change nothing.
+  bool isSettled() const { return !mayDrop && reached.count() == numReachable; }
+
+  /// The experts that get a row.
+  llvm::BitVector reached;
+  /// Every choice, less those seen to have no group.
+  int64_t numRows;
+
+private:
+  bool mayDrop;
+  int64_t numReachable;
+};
+
+using TrafficByPlan = DenseMap<Value, Traffic>;
+
+} // namespace
+
+static Result<TrafficByPlan> measureTraffic(BlockArgument argument,
+                                            ArrayRef<Operation *> ops,
+                                            const moert::TensorSource &weights,
+                                            ArrayRef<float> input) {
+  int64_t numTokens = input.size() / getWidth(argument.getType());
+  TrafficByPlan traffic;
+  SmallVector<Value> ids;
+  for (Operation *op : ops) {
+    if (auto dispatch = dyn_cast<DispatchOp>(op)) {
+      traffic.try_emplace(dispatch.getPlan(), dispatch, numTokens);
+      ids.push_back(dispatch.getIds());
+    }
+  }
+  Interpreter interpreter(argument, ids, weights);
+  int64_t batch = std::min<int64_t>(64, interpreter.getMaxBatch());
+  auto isSettled = [](auto &entry) { return entry.second.isSettled(); };
+  for (int64_t first = 0;
+       first < numTokens && !llvm::all_of(traffic, isSettled); first += batch) {
+    MOE_TRY(interpreter.run(input, first, std::min(batch, numTokens - first)));
+    for (auto &[plan, seen] : traffic)
+      seen.record(interpreter.get(plan.getDefiningOp<DispatchOp>().getIds()));
+  }
+  return traffic;
+}
+
+static double getTokenBytes(Value tokens) {
+  Type type = tokens.getType();
+  return getWidth(type) * (getElementType(type).getIntOrFloatBitWidth() / 8);
+}
+
+Result<LayerCost> moe::measureCost(ModuleOp module,
+                                   const moert::TensorSource &weights,
+                                   ArrayRef<float> input, int64_t numTokens) {
+  MOE_ASSIGN(Signature signature, getSignature(module, input, numTokens));
+  SmallVector<Operation *> ops =
+      getNeededOps(*signature.input.getOwner(), signature.output);
+  MOE_ASSIGN(TrafficByPlan traffic,
+             measureTraffic(signature.input, ops, weights, input));
+
+  LayerCost cost{0, numTokens * (getTokenBytes(signature.input) +
+                                 getTokenBytes(signature.output))};
+  // A matrix that two products use need only be fetched once.
+  DenseSet<std::pair<Attribute, unsigned>> fetched;
+  auto addProduct = [&](auto op, int64_t numRows,
+                        const llvm::BitVector &experts) {
+    WeightReader weight(op, op.getWeightAttr(), weights);
+    cost.flops += 2.0 * numRows * weight.getNumRows() * weight.getWidth();
+    for (unsigned expert : experts.set_bits())
+      if (fetched.insert({op.getWeightAttr(), expert}).second)
+        cost.bytes += weight.getMatrixBytes();
+  };
+  for (Operation *op : ops) {
+    if (auto linear = dyn_cast<LinearOp>(op)) {
+      addProduct(linear, numTokens, llvm::BitVector(1, numTokens > 0));
+    } else if (auto gemm = dyn_cast<ExpertGemmOp>(op)) {
+      const Traffic &seen = traffic.at(gemm.getPlan());
+      addProduct(gemm, seen.numRows, seen.reached);
+    }
+  }
+  return cost;
+}

@@ -1,0 +1,61 @@
+//===- Interpreter.h - Evaluating the logical ops ---------------*- C++ -*-===//
+
+#ifndef MOE_REFERENCE_INTERPRETER_H
+#define MOE_REFERENCE_INTERPRETER_H
+
+#include "Matrix.h"
+#include "MoeDialect/Moe/Moe.h"
+#include "MoeRuntime/TensorSource.h"
+
+namespace mlir::moe::reference {
+
+/// The argument and the result of a module's function.
+struct Signature {
+  BlockArgument input;
+  Value output;
+};
+
+/// Fails unless `module` has one function, from tokens to tokens and made of
+/// logical ops alone, and `input` holds `numTokens` of its tokens.
+moert::Result<Signature> getSignature(ModuleOp module, ArrayRef<float> input,
+                                      int64_t numTokens);
+
+/// The ops of `block` that `values` depend on, in order.
+SmallVector<Operation *> getNeededOps(Block &block, ArrayRef<Value> values);
+
+/// Computes chosen values of a function, for one batch of tokens at a time.
+/// No op mixes tokens, so how they are batched changes no result.
+class Interpreter {
+public:
+  Interpreter(BlockArgument input, ArrayRef<Value> wanted,
+              const moert::TensorSource &source);
+
+  /// The most tokens whose values fit in a modest amount of memory.
+  int64_t getMaxBatch() const;
+
+  /// Replaces the previous batch by `count` tokens from token `first` on.
+  moert::Status run(ArrayRef<float> tokens, int64_t first, int64_t count);
+
+  /// Ids are held as doubles too.
+  const Matrix &get(Value value) const { return matrices.at(value); }
+  const std::vector<bool> &getNearTies() const { return nearTies; }
+
+private:
+  moert::Status evaluate(LinearOp op);
+  moert::Status evaluate(RouteOp op);
+  moert::Status evaluate(DispatchOp op);
+  moert::Status evaluate(ExpertGemmOp op);
+  moert::Status evaluate(MapOp op);
+  moert::Status evaluate(CombineOp op);
+
+  BlockArgument input;
+  const moert::TensorSource &source;
+  SmallVector<Operation *> ops;
+  DenseMap<Value, Matrix> matrices;
+  DenseMap<Value, RowsByExpert> plans;
+  std::vector<bool> nearTies;
+};
+
+} // namespace mlir::moe::reference
+
+#endif // MOE_REFERENCE_INTERPRETER_H

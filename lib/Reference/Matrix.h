@@ -1,0 +1,33 @@
+//===- Matrix.h - The reference's values ------------------------*- C++ -*-===//
+
+#ifndef MOE_REFERENCE_MATRIX_H
+#define MOE_REFERENCE_MATRIX_H
+
+#include <cstdint>
+#include <vector>
+
+namespace mlir::moe::reference {
+
+/// A token tensor or `!moe.rows`. Rows are not sorted by expert: choice
+/// `(t, j)` has row `t * k + j`, which goes unread if the choice has no group.
+struct Matrix {
+  int64_t numRows = 0;
+  int64_t width = 0;
+  std::vector<double> values;
+
+  Matrix() = default;
+  Matrix(int64_t numRows, int64_t width)
+      : numRows(numRows), width(width), values(numRows * width) {}
+
+  double *operator[](int64_t row) { return values.data() + row * width; }
+  const double *operator[](int64_t row) const {
+    return values.data() + row * width;
+  }
+};
+
+/// For each expert, the rows that it multiplies.
+using RowsByExpert = std::vector<std::vector<int64_t>>;
+
+} // namespace mlir::moe::reference
+
+#endif // MOE_REFERENCE_MATRIX_H

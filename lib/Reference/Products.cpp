@@ -1,0 +1,97 @@
+//===- Products.cpp - Weights and the products with them ------------------===//
+
+#include "Products.h"
+
+#include "MoeRuntime/ThreadPool.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+using namespace mlir::moe::reference;
+using moert::DType;
+using moert::Result;
+using moert::Status;
+
+static constexpr llvm::StringLiteral kExpertMark = "{e}";
+
+static DType getDType(Type type) {
+  if (type.isBF16())
+    return DType::BF16;
+  return type.isF16() ? DType::F16 : DType::F32;
+}
+
+WeightReader::WeightReader(Operation *user, FlatSymbolRefAttr name,
+                           const moert::TensorSource &source)
+    : source(source) {
+  WeightOp weight = lookupWeight(user, name);
+  auto declared = cast<ShapedType>(weight.getType());
+  pattern = weight.getSourceName().str();
+  type = getDType(declared.getElementType());
+  part = weight.getPart().value_or(0);
+  numParts = weight.getParts().value_or(1);
+  isPerExpert =
+      declared.getRank() == 3 && StringRef(pattern).contains(kExpertMark);
+
+  storedShape = declared.getShape().drop_front(isPerExpert ? 1 : 0).vec();
+  size_t rowAxis = storedShape.size() == 3 ? 1 : 0;
+  numRows = storedShape[rowAxis];
+  width = storedShape.size() == 1 ? 1 : storedShape.back();
+  storedShape[rowAxis] *= numParts;
+}
+
+Result<Matrix> WeightReader::read(int64_t expert, int64_t firstRow,
+                                  int64_t count) const {
+  std::string name = pattern;
+  int64_t storedRow = part * numRows + firstRow;
+  if (isPerExpert) {
+    for (size_t mark; (mark = name.find(kExpertMark)) != std::string::npos;)
+      name.replace(mark, kExpertMark.size(), std::to_string(expert));
+  } else {
+    storedRow += expert * numParts * numRows;
+  }
+  Matrix rows(count, width);
+  std::vector<char> rounded(count * width * moert::sizeOf(type));
+  MOE_TRY(source.read(name, storedShape, storedRow * width, count * width, type,
+                      rounded.data()));
+  moert::convert(rounded.data(), type, rows[0], DType::F64, count * width);
+  return rows;
+}
+
+/// Four partial sums let the additions overlap. Equal rows still give equal
+/// sums, on which the rule for ties depends.
+static double dot(const double *x, const double *y, int64_t count) {
+  double a = 0, b = 0, c = 0, d = 0;
+  int64_t i = 0;
+  for (; i + 4 <= count; i += 4) {
+    a += x[i] * y[i];
+    b += x[i + 1] * y[i + 1];
+    c += x[i + 2] * y[i + 2];
+    d += x[i + 3] * y[i + 3];
+  }
+  for (; i < count; ++i)
+    a += x[i] * y[i];
+  return (a + b) + (c + d);
+}
+
+Result<Matrix> reference::multiply(const Matrix &input,
+                                   const RowsByExpert &groups,
+                                   const WeightReader &weight) {
+  // A block of weights stays in the cache while the input's rows pass by.
+  constexpr int64_t kBlockElements = 1 << 15;
+  int64_t blockRows = std::max<int64_t>(1, kBlockElements / input.width);
+  int64_t numBlocks = llvm::divideCeil(weight.getNumRows(), blockRows);
+  Matrix result(input.numRows, weight.getNumRows());
+  auto multiplyBlock = [&](int64_t index) -> Status {
+    int64_t expert = index / numBlocks;
+    if (groups[expert].empty())
+      return {};
+    int64_t first = index % numBlocks * blockRows;
+    int64_t count = std::min(blockRows, result.width - first);
+    MOE_ASSIGN(Matrix block, weight.read(expert, first, count));
+    for (int64_t row : groups[expert])
+      for (int64_t n = 0; n < count; ++n)
+        result[row][first + n] = dot(input[row], block[n], input.width);
+    return {};
+  };
+  MOE_TRY(moert::parallelFor(groups.size() * numBlocks, multiplyBlock));
+  return result;
+}

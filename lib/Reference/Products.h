@@ -1,0 +1,46 @@
+//===- Products.h - Weights and the products with them ----------*- C++ -*-===//
+
+#ifndef MOE_REFERENCE_PRODUCTS_H
+#define MOE_REFERENCE_PRODUCTS_H
+
+#include "Matrix.h"
+#include "MoeDialect/Moe/Moe.h"
+#include "MoeRuntime/TensorSource.h"
+
+namespace mlir::moe::reference {
+
+/// A `moe.weight` seen as `[E, N, K]`: a matrix is the only expert's, and a
+/// vector is a matrix of one column.
+class WeightReader {
+public:
+  /// Reads the weight that `user` refers to as `name`.
+  WeightReader(Operation *user, FlatSymbolRefAttr name,
+               const moert::TensorSource &source);
+
+  int64_t getNumRows() const { return numRows; }
+  int64_t getWidth() const { return width; }
+  int64_t getMatrixBytes() const {
+    return numRows * width * int64_t(moert::sizeOf(type));
+  }
+
+  /// Reads `count` rows, rounded to the weight's element type.
+  moert::Result<Matrix> read(int64_t expert, int64_t firstRow,
+                             int64_t count) const;
+
+private:
+  const moert::TensorSource &source;
+  std::string pattern;
+  moert::DType type;
+  moert::Shape storedShape;
+  int64_t numRows, width;
+  int64_t part, numParts;
+  bool isPerExpert;
+};
+
+/// `result[r, n] = sum over i of input[r, i] * weight[expert of r, n, i]`
+moert::Result<Matrix> multiply(const Matrix &input, const RowsByExpert &groups,
+                               const WeightReader &weight);
+
+} // namespace mlir::moe::reference
+
+#endif // MOE_REFERENCE_PRODUCTS_H
