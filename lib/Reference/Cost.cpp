@@ -77,7 +77,7 @@ static Result<TrafficByPlan> measureTraffic(BlockArgument argument,
 
 static double getTokenBytes(Value tokens) {
   Type type = tokens.getType();
-  return getWidth(type) * (getElementType(type).getIntOrFloatBitWidth() / 8);
+  return getWidth(type) * getElementType(type).getIntOrFloatBitWidth() / 8.0;
 }
 
 Result<LayerCost> moe::measureCost(ModuleOp module,
