@@ -19,7 +19,7 @@ def Moe_GroupScore : Moe_Enum<"GroupScore", "how a group of experts ranks", [
   I32EnumAttrCase<"Max", 0, "max">,
   I32EnumAttrCase<"Top2Sum", 1, "top2_sum">]>;
 
-def Moe_Unit : Moe_Enum<"Unit", "the instructions that multiply", [
+def Moe_Unit : Moe_Enum<"MatmulUnit", "the instructions that multiply", [
   I32EnumAttrCase<"Fma", 0, "fma">,
   I32EnumAttrCase<"Wgmma", 1, "wgmma">]>;
 

@@ -170,7 +170,8 @@ def Moe_PackedWeightOp : Moe_Op<"packed_weight",
                        Moe_LayoutAttr:$layout);
   let assemblyFormat = "$sym_name `=` $weights `layout` $layout attr-dict";
   let extraClassDeclaration = [{
-    /// The shape in memory: `[slot, panel, block, rows, depth]`.
+    /// The shape in memory: `[slot, panel, block, rows, depth]`, without
+    /// the last if it is 1, so that a run of rows can be loaded.
     ::mlir::MemRefType getBufferType();
   }];
 }

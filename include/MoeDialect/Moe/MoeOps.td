@@ -101,8 +101,8 @@ def Moe_RouteOp
   let results = (outs Moe_Ids:$ids, Moe_F32Tokens:$weights);
   let assemblyFormat = [{
     $scoring $logits `top_k` $top_k
-    oilist(`bias` $bias | `groups` $groups | `normalize` $normalize
-           | `scale` custom<Scale>($scale))
+    (`bias` $bias^)? (`groups` $groups^)? (`normalize` $normalize^)?
+    (`scale` custom<Scale>($scale)^)?
     attr-dict `:` type($logits)
   }];
   let hasVerifier = 1;

@@ -1,0 +1,28 @@
+//===- Tile.h - The tile dialect --------------------------------*- C++ -*-===//
+
+#ifndef MOEDIALECT_TILE_TILE_H
+#define MOEDIALECT_TILE_TILE_H
+
+#include "MoeDialect/Moe/Moe.h"
+#include "MoeDialect/Moe/Schedule.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+#include "MoeDialect/Tile/TileDialect.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "MoeDialect/Tile/TileTypes.h.inc"
+
+#define GET_OP_CLASSES
+#include "MoeDialect/Tile/TileOps.h.inc"
+
+namespace mlir::tile {
+
+/// The size of a buffer with a static shape.
+int64_t getSizeInBytes(MemRefType type);
+
+/// Whether any of an access's indices is a vector.
+bool isScattered(ValueRange indices);
+
+} // namespace mlir::tile
+
+#endif // MOEDIALECT_TILE_TILE_H

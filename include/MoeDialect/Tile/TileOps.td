@@ -1,0 +1,349 @@
+//===- TileOps.td - What one work item computes ------------*- tablegen -*-===//
+
+#ifndef TILE_OPS_TD
+#define TILE_OPS_TD
+
+include "MoeDialect/Moe/MoeAttrs.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Tile_Dialect : Dialect {
+  let name = "tile";
+  let cppNamespace = "::mlir::tile";
+  let summary = "Kernels, without threads or barriers";
+  let description = [{
+    A kernel says what one work item computes, sequentially. Values are i1, i32
+    and f32, as scalars or one-dimensional vectors, so `arith`, `math`, `scf`
+    and a few `vector` ops do the arithmetic. Narrower floats exist in memory
+    alone. Indices are i32; the offsets made from them have 64 bits.
+
+    Kernels stand in a host function `(tokens: i32, input, output)` and run in
+    order. The `?` in a buffer's type is the token count.
+  }];
+  let useDefaultTypePrinterParser = 1;
+  let dependentDialects = ["::mlir::moe::MoeDialect",
+                           "::mlir::scf::SCFDialect",
+                           "::mlir::vector::VectorDialect"];
+}
+
+class Tile_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Tile_Dialect, mnemonic, traits>;
+
+def Tile_TensorMapType : TypeDef<Tile_Dialect, "TensorMap"> {
+  let mnemonic = "tensor_map";
+  let summary = "a descriptor for Hopper's tensor memory accelerator";
+}
+
+class Tile_ValueOf<list<Type> elements>
+    : AnyTypeOf<[AnyTypeOf<elements>, FixedVectorOfRankAndType<[1], elements>]>;
+
+defvar Tile_Elements = [BF16, F16, F32, I32];
+def Tile_Buffer : MemRefOf<Tile_Elements>;
+def Tile_StaticBuffer : StaticShapeMemRefOf<Tile_Elements>;
+def Tile_Positive : ConfinedAttr<I64Attr, [IntPositive]>;
+
+//===----------------------------------------------------------------------===//
+// Buffers
+//===----------------------------------------------------------------------===//
+
+def Tile_BufferOp : Tile_Op<"buffer"> {
+  let summary = "Scratch memory, which holds garbage at first";
+  let description = [{
+    In a host function it is part of the workspace, `at` a byte offset once
+    that is planned. Inside a kernel it is local to the kernel's one block.
+
+    ```mlir
+    func.func @scratch() {
+      %logits = tile.buffer at 256 : memref<16x8xf32>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins OptionalAttr<ConfinedAttr<I64Attr, [IntNonNegative]>>:$offset);
+  let results = (outs Res<Tile_StaticBuffer, "", [MemAlloc]>:$result);
+  let assemblyFormat = "(`at` $offset^)? attr-dict `:` type($result)";
+}
+
+def Tile_WeightOp : Tile_Op<"weight",
+    [Pure, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "The memory of a weight";
+  let description = [{
+    Refers to a `moe.packed_weight`, or to a `moe.weight` as it is declared.
+
+    ```mlir
+    moe.weight @bias : tensor<8xf32>
+    func.func @use() {
+      %bias = tile.weight @bias : memref<8xf32>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$weight);
+  let results = (outs Tile_StaticBuffer:$result);
+  let assemblyFormat = "$weight attr-dict `:` type($result)";
+}
+
+//===----------------------------------------------------------------------===//
+// Kernels
+//===----------------------------------------------------------------------===//
+
+def Tile_KernelOp : Tile_Op<"kernel",
+    [NoTerminator, SingleBlock, NoRegionArguments,
+     HasParent<"::mlir::func::FuncOp">]> {
+  let summary = "One launch";
+  let description = [{
+    Holds one `tile.for_each`, whose items spread over the device, or several.
+    Several run in order on a single block, and each sees the writes of those
+    before it. Ops beside them only compute values. `expanded` keeps, for
+    reports, the schedule of a product that has become loops.
+
+    ```mlir
+    func.func @clear(%tokens: i32, %out: memref<?x32xf32>) {
+      tile.kernel "clear" {
+        %c0 = arith.constant 0 : i32
+        %zeros = arith.constant dense<0.0> : vector<32xf32>
+        tile.for_each %token < %tokens max 16 {
+          tile.store %zeros, %out[%token, %c0]
+              : vector<32xf32>, memref<?x32xf32>[i32, i32]
+        }
+      }
+      return
+    }
+    ```
+  }];
+  let arguments = (ins StrAttr:$label,
+                       OptionalAttr<Moe_ScheduleAttr>:$schedule);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = [{
+    $label (`expanded` $schedule^)? attr-dict-with-keyword $region
+  }];
+  let extraClassDeclaration = [{
+    /// Whether the kernel has several phases, and so runs on one block.
+    bool isSingleBlock();
+    /// The kernel's `tile.matmul`, or null.
+    MatmulOp getMatmul();
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Tile_ForEachOp : Tile_Op<"for_each",
+    [NoTerminator, SingleBlock, RecursiveMemoryEffects, HasParent<"KernelOp">]> {
+  let summary = "Run independent work items";
+  let description = [{
+    Runs the body for each index below `count`, in any order and in parallel.
+    `max` bounds the count, which the host may not know, and sizes the launch.
+  }];
+  let arguments = (ins I32:$count, Tile_Positive:$max_count);
+  let regions = (region SizedRegion<1>:$region);
+  let hasCustomAssemblyFormat = 1;
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Memory access
+//===----------------------------------------------------------------------===//
+
+defvar Tile_Indices = Variadic<Tile_ValueOf<[I32]>>;
+defvar Tile_Mask = Optional<Tile_ValueOf<[I1]>>;
+defvar Tile_AccessFormat = [{
+  $buffer `[` $indices `]` (`if` $mask^ `:` type($mask))? attr-dict `:`
+  type($value) `,` type($buffer) `` `[` type($indices) `]`
+}];
+
+def Tile_LoadOp : Tile_Op<"load", [AttrSizedOperandSegments]> {
+  let summary = "Read a scalar, a run of a row, or scattered elements";
+  let description = [{
+    With scalar indices, a vector is a run along the last dimension. It starts
+    at a multiple of its own length, and elements past the row's end read as
+    zero. With any vector index, each element has its own indices. Elements
+    that are masked off read as zero. Floats are widened to f32.
+
+    ```mlir
+    func.func @row(%x: memref<?x40xbf16>, %t: i32, %c: i32, %valid: i1) {
+      %v = tile.load %x[%t, %c] if %valid : i1
+          : vector<32xf32>, memref<?x40xbf16>[i32, i32]
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Arg<Tile_Buffer, "", [MemRead]>:$buffer,
+                       Tile_Indices:$indices, Tile_Mask:$mask);
+  let results = (outs Tile_ValueOf<[F32, I32]>:$value);
+  let assemblyFormat = Tile_AccessFormat;
+  let hasVerifier = 1;
+}
+
+def Tile_StoreOp : Tile_Op<"store", [AttrSizedOperandSegments]> {
+  let summary = "Write a scalar, a run of a row, or scattered elements";
+  let description = [{
+    Addresses as `tile.load` does, and skips what that would read as zero.
+    Floats are rounded to nearest even.
+  }];
+  let arguments = (ins Tile_ValueOf<[F32, I32]>:$value,
+                       Arg<Tile_Buffer, "", [MemWrite]>:$buffer,
+                       Tile_Indices:$indices, Tile_Mask:$mask);
+  let assemblyFormat = !strconcat("$value `,`", Tile_AccessFormat);
+  let hasVerifier = 1;
+}
+
+def Tile_IncrementOp : Tile_Op<"increment", [AttrSizedOperandSegments]> {
+  let summary = "Add 1 to counters atomically, and return what they held";
+  let description = [{
+    Addresses as a scattered `tile.load` does. Elements that meet at one
+    counter get distinct results, in an unspecified order.
+
+    ```mlir
+    func.func @count(%counts: memref<8xi32>, %ids: vector<32xi32>) {
+      %place = tile.increment %counts[%ids]
+          : vector<32xi32>, memref<8xi32>[vector<32xi32>]
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Arg<MemRefOf<[I32]>, "", [MemRead, MemWrite]>:$buffer,
+                       Tile_Indices:$indices, Tile_Mask:$mask);
+  let results = (outs FixedVectorOfRankAndType<[1], [I32]>:$value);
+  let assemblyFormat = Tile_AccessFormat;
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Computation
+//===----------------------------------------------------------------------===//
+
+def Tile_IotaOp : Tile_Op<"iota", [Pure]> {
+  let summary = "Each element's own position";
+  let description = [{
+    `result[i] = i`
+
+    ```mlir
+    func.func @positions() {
+      %positions = tile.iota : vector<32xi32>
+      return
+    }
+    ```
+  }];
+  let results = (outs FixedVectorOfRankAndType<[1], [I32]>:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+}
+
+def Tile_ScanOp : Tile_Op<"scan", [Pure, SameOperandsAndResultType]> {
+  let summary = "Exclusive prefix sum";
+  let description = [{
+    `result[i] = sum over j < i of input[j]`
+
+    ```mlir
+    func.func @offsets(%counts: vector<32xi32>) {
+      %offsets = tile.scan %counts : vector<32xi32>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins FixedVectorOfRankAndType<[1], [I32]>:$input);
+  let results = (outs FixedVectorOfRankAndType<[1], [I32]>:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+}
+
+def Tile_MatmulOp : Tile_Op<"matmul",
+    [NoTerminator, SingleBlock, RecursiveMemoryEffects,
+     HasParent<"ForEachOp">]> {
+  let summary = "Multiply a tile of rows by a tile of weights";
+  let description = [{
+    ```
+    for row in [first_row, first_row + num_rows):
+      source = row_sources[row] if gathering, else row
+      p[m][c] = sum over i in this split of
+                input[source, i] * weights[slot, projection m, column + c, i]
+      body(row, p...)
+    ```
+
+    The whole loop over K is inside the op, so that each back end builds its
+    own pipeline. The body is the epilogue; it takes one vector for each
+    projection. `weights` is a packed weight with the given `interleave`.
+    `num_rows` is between 1 and the schedule's `rows`. The op ends its work
+    item.
+  }];
+  let arguments = (ins Arg<MemRefRankOf<[BF16, F16, F32], [2]>, "", [MemRead]>:$input,
+                       Arg<Optional<MemRefRankOf<[I32], [1]>>, "", [MemRead]>:$row_sources,
+                       I32:$first_row, I32:$num_rows,
+                       Arg<Tile_StaticBuffer, "", [MemRead]>:$weights,
+                       I32:$slot, I32:$column, I32:$split,
+                       Tile_Positive:$interleave, Moe_ScheduleAttr:$schedule);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = [{
+    $input `[` $first_row `for` $num_rows `]`
+    (`via` $row_sources^ `:` type($row_sources))? `,`
+    $weights `[` $slot `,` $column `]` `split` $split `interleave` $interleave
+    `schedule` $schedule attr-dict `:` type($input) `,` type($weights) $region
+  }];
+  let extraClassDeclaration = [{
+    int64_t getNumProjections() { return getBody()->getNumArguments() - 1; }
+    /// The length of each of the body's vectors.
+    int64_t getNumColumns() {
+      return getSchedule().getColumns() / getNumProjections();
+    }
+    /// The extent of K in one block of the weights.
+    int64_t getBlockDepth() {
+      MemRefType type = getWeights().getType();
+      return type.getRank() == 5 ? type.getDimSize(4) : 1;
+    }
+    /// The extent of K, and of the part of it that one split covers.
+    int64_t getDepth() { return getInput().getType().getDimSize(1); }
+    int64_t getSplitDepth() {
+      return ::mlir::moe::getSplitDepth(getSchedule(), getDepth());
+    }
+  }];
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// The host's side of lowered kernels
+//===----------------------------------------------------------------------===//
+
+def Tile_TensorMapOp : Tile_Op<"tensor_map", [Pure]> {
+  let summary = "Describe a buffer to the tensor memory accelerator";
+  let description = [{
+    Views a buffer of 16-bit values with the given `shape`, outermost dimension
+    first, to be copied a `box` at a time with the 128-byte swizzle. A
+    dimension of -1 is the token count.
+
+    ```mlir
+    func.func @describe(%x: memref<?x128xbf16>) {
+      %map = tile.tensor_map %x shape [1, -1, 128] box [1, 16, 64]
+          : memref<?x128xbf16>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins MemRefOf<[BF16, F16]>:$buffer,
+      ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<3>]>:$shape,
+      ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<3>]>:$box);
+  let results = (outs Tile_TensorMapType:$result);
+  let assemblyFormat = [{
+    $buffer `shape` $shape `box` $box attr-dict `:` type($buffer)
+  }];
+}
+
+def Tile_LaunchOp : Tile_Op<"launch",
+    [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "Run a lowered kernel";
+  let description = [{
+    What is left of a `tile.kernel` once its body has become a function. On a
+    CPU, `blocks` is the most workers that have something to do. `label` and
+    `schedule` are for reports.
+  }];
+  let arguments = (ins SymbolRefAttr:$kernel, StrAttr:$label,
+      Variadic<AnyTypeOf<[I32, Tile_Buffer, Tile_TensorMapType]>>:$arguments,
+      Tile_Positive:$blocks,
+      DefaultValuedAttr<I64Attr, "1">:$threads,
+      DefaultValuedAttr<I64Attr, "0">:$shared_bytes,
+      OptionalAttr<Moe_ScheduleAttr>:$schedule);
+  let assemblyFormat = [{
+    $label $kernel `(` $arguments `)` `blocks` $blocks (`threads` $threads^)?
+    (`shared_bytes` $shared_bytes^)? (`schedule` $schedule^)? attr-dict
+    (`:` type($arguments)^)?
+  }];
+}
+
+#endif // TILE_OPS_TD

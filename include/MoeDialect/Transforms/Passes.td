@@ -1,0 +1,138 @@
+//===- Passes.td - The passes, in pipeline order -----------*- tablegen -*-===//
+
+#ifndef MOE_PASSES_TD
+#define MOE_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def MoeFuse : Pass<"moe-fuse", "::mlir::ModuleOp"> {
+  let summary = "Fuse gathers, activations and weighting into products and sums";
+  let description = [{
+    Expects logical ops. Splits `moe.dispatch` into `moe.sort` and a gather,
+    and turns products and sums into their fused forms. Then it composes:
+
+    - A gather moves into the products that read it.
+    - A `moe.map` moves into the ops that compute its inputs for it alone. Two
+      products of one input become one with two projections.
+    - Rows of f16 are weighted before they are rounded, because an expert's
+      raw output can exceed that type's range.
+  }];
+}
+
+def MoeSelectSchedule : Pass<"moe-select-schedule", "::mlir::ModuleOp"> {
+  let summary = "Choose a schedule for every product and range of token counts";
+  let description = [{
+    Expects one fused function. Replaces it with variants of increasing
+    `moe.max_tokens`; a call runs the first that fits. Gives each product a
+    `#moe.schedule` from a cost model, and the module a `moe.target`.
+
+    `force` overrides fields, as in `rows=64 columns=128 down.stages=3`. A
+    field applies to the product that it names, or else to all expert products.
+  }];
+  let options = [
+    Option<"target", "target", "std::string", "\"cpu\"",
+           "cpu, sm_90a, or gpu for any other NVIDIA GPU">,
+    Option<"processors", "processors", "int64_t", "132",
+           "Multiprocessors of the GPU">,
+    Option<"vectorBits", "vector-bits", "int64_t", "256",
+           "Width of the CPU's vector registers">,
+    Option<"maxTokens", "max-tokens", "int64_t", "0",
+           "The largest token count; by default the function's, or 8192">,
+    ListOption<"tokenCounts", "token-counts", "int64_t",
+               "Keep only the variants that these counts run">,
+    Option<"batchInvariant", "batch-invariant", "bool", "false",
+           "Sum in the same order at every token count">,
+    Option<"force", "force", "std::string", "\"\"",
+           "Schedule fields to override">
+  ];
+}
+
+def MoePackWeights : Pass<"moe-pack-weights", "::mlir::ModuleOp"> {
+  let summary = "Give weights the layout that their kernels read";
+  let description = [{
+    Expects scheduled products. Points each at a `moe.packed_weight`, which
+    products with the same weights and layout share.
+  }];
+}
+
+def ConvertMoeToTile : Pass<"convert-moe-to-tile", "::mlir::ModuleOp"> {
+  let summary = "Turn scheduled ops into kernels over buffers";
+  let description = [{
+    Expects scheduled functions with packed weights. Each becomes a host
+    function `(tokens, input, output)` of `tile.buffer`s and `tile.kernel`s.
+  }];
+  let dependentDialects = ["::mlir::tile::TileDialect"];
+}
+
+def MoeMergeKernels : Pass<"moe-merge-kernels", "::mlir::ModuleOp"> {
+  let summary = "Run neighbouring small kernels as phases of one block";
+  let description = [{
+    Merges consecutive kernels that have no product and few work items, which
+    saves their launches. Buffers that only the merged kernel uses become local
+    to it.
+  }];
+}
+
+def MoePlanWorkspace : Pass<"moe-plan-workspace", "::mlir::ModuleOp"> {
+  let summary = "Place scratch buffers in one workspace";
+  let description = [{
+    Gives every `tile.buffer` of a host function an offset, a multiple of 256,
+    such that buffers that are live together do not overlap. Sets
+    `moe.workspace_bytes`.
+  }];
+}
+
+def MoeExpandMatmul : Pass<"moe-expand-matmul", "::mlir::ModuleOp"> {
+  let summary = "Rewrite products as loops of vector multiply-adds";
+  let description = [{
+    Expands every `tile.matmul` whose unit is `fma`. With `all` it expands
+    `wgmma` ones too, which lets a CPU run the schedules of a GPU.
+  }];
+  let options = [Option<"all", "all", "bool", "false", "Expand wgmma too">];
+}
+
+def ConvertTileToVector : Pass<"convert-tile-to-vector", "::mlir::ModuleOp"> {
+  let summary = "Lower kernels to vector code for a CPU";
+  let description = [{
+    Expects kernels with no `tile.matmul`. Each becomes a function that every
+    worker thread calls, and that takes work items from a shared counter.
+  }];
+  let dependentDialects = ["::mlir::LLVM::LLVMDialect"];
+}
+
+def ConvertTileToNvvm : Pass<"convert-tile-to-nvvm", "::mlir::ModuleOp"> {
+  let summary = "Lower kernels to NVVM";
+  let description = [{
+    Expects kernels whose only products are `wgmma` ones. Those become
+    persistent, warp-specialised pipelines. In all others a warp runs a work
+    item, with each vector spread over its lanes. The kernels go into a
+    `gpu.module`, and equal ones are shared.
+  }];
+  let dependentDialects = ["::mlir::gpu::GPUDialect",
+                           "::mlir::LLVM::LLVMDialect",
+                           "::mlir::NVVM::NVVMDialect"];
+}
+
+def ConvertMoeToRuntime : Pass<"convert-moe-to-runtime", "::mlir::ModuleOp"> {
+  let summary = "Lower host functions to calls into the runtime";
+  let description = [{
+    Expects planned host functions of launches. Replaces them with
+    `moe_entry`, which picks a variant by token count, and the weights with
+    `moe_manifest`, a JSON description of everything the runtime must provide.
+  }];
+  let dependentDialects = ["::mlir::LLVM::LLVMDialect",
+                           "::mlir::scf::SCFDialect"];
+}
+
+def ConvertMoeToLlvm : Pass<"convert-moe-to-llvm", "::mlir::ModuleOp"> {
+  let summary = "Lower what remains to the LLVM dialect";
+  let description = [{
+    Expands `math` functions into polynomials, so that no math library is
+    needed on either device, and converts `arith`, `scf` and `vector` ops.
+  }];
+  let dependentDialects = ["::mlir::LLVM::LLVMDialect",
+                           "::mlir::cf::ControlFlowDialect",
+                           "::mlir::vector::VectorDialect"];
+}
+
+#endif // MOE_PASSES_TD

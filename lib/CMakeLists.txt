@@ -1,0 +1,5 @@
+foreach(folder Runtime Dialect Codegen Transforms Import Reference Driver)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

@@ -1,0 +1,62 @@
+//===- Memory.cpp - Buffers of an outlined kernel as pointers -------------===//
+
+#include "Codegen/Builder/Memory.h"
+
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/IR/BuiltinOps.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+
+Value moe::viewAsBuffer(KernelBuilder &b, Value pointer, Type bufferType) {
+  return UnrealizedConversionCastOp::create(b, bufferType, pointer).getResult(0);
+}
+
+void moe::eraseBufferViews(Operation *function) {
+  function->walk([](UnrealizedConversionCastOp view) {
+    if (view.use_empty())
+      view.erase();
+  });
+}
+
+Value moe::getPointer(Value buffer) {
+  return buffer.getDefiningOp<UnrealizedConversionCastOp>().getOperand(0);
+}
+
+int64_t moe::getElementBytes(Value buffer) {
+  return cast<MemRefType>(buffer.getType()).getElementTypeBitWidth() / 8;
+}
+
+int64_t moe::getRowWidth(Value buffer) {
+  return cast<MemRefType>(buffer.getType()).getShape().back();
+}
+
+Val moe::getElementOffset(KernelBuilder &b, Value buffer,
+                          ArrayRef<Val> indices) {
+  ArrayRef<int64_t> shape = cast<MemRefType>(buffer.getType()).getShape();
+  Val offset = b.cast<arith::ExtUIOp>(indices[0], b.getI64Type());
+  for (size_t i = 1; i < indices.size(); ++i)
+    offset =
+        offset * shape[i] + b.cast<arith::ExtUIOp>(indices[i], b.getI64Type());
+  return offset;
+}
+
+static Value advance(KernelBuilder &b, Value pointer, Type element, Val count) {
+  Type type = KernelBuilder::getTypeOf(pointer.getType(), count.length());
+  return LLVM::GEPOp::create(b, type, element, pointer, ValueRange(count.get()));
+}
+
+Value moe::getElementAddress(KernelBuilder &b, Value buffer, Val offset) {
+  return advance(b, getPointer(buffer),
+                 b.getIntegerType(8 * getElementBytes(buffer)), offset);
+}
+
+Value moe::addBytes(KernelBuilder &b, Value pointer, Val bytes) {
+  return advance(b, pointer, b.getI8Type(), bytes);
+}
+
+Val moe::getRowMask(Value buffer, Val column, int64_t runLength,
+                    Val positions) {
+  int64_t width = getRowWidth(buffer);
+  return width % runLength == 0 ? Val() : column + positions < width;
+}

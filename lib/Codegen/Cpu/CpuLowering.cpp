@@ -1,0 +1,248 @@
+//===- CpuLowering.cpp - Tile kernels as vector code ----------------------===//
+//
+// Vectors stay whole, and LLVM cuts them to the host's registers. Each worker
+// thread runs
+//
+//   while ((first = atomic_add(next, grain)) < count)
+//     for item in [first, min(first + grain, count)): body(item)
+//
+//===----------------------------------------------------------------------===//
+
+#include "Codegen/Cpu/CpuLowering.h"
+
+#include "Codegen/Builder/Memory.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+
+//===----------------------------------------------------------------------===//
+// Memory access
+//===----------------------------------------------------------------------===//
+
+// bf16 travels as i16: LLVM's own conversions call a library or flush
+// subnormals, depending on the processor.
+static Type getStorageType(KernelBuilder &b, Value buffer) {
+  Type element = getElementTypeOrSelf(buffer);
+  return element.isBF16() ? b.getI16Type() : element;
+}
+
+static Val widen(KernelBuilder &b, Val stored, Value buffer) {
+  Type element = getElementTypeOrSelf(buffer);
+  if (element.isF16())
+    return b.cast<arith::ExtFOp>(stored, b.getF32Type());
+  if (!element.isBF16())
+    return stored;
+  Val bits = b.cast<arith::ExtUIOp>(stored, b.getI32Type()) << 16;
+  return b.cast<arith::BitcastOp>(bits, b.getF32Type());
+}
+
+static Val narrow(KernelBuilder &b, Val value, Value buffer) {
+  Type element = getElementTypeOrSelf(buffer);
+  if (element.isF16())
+    return b.cast<arith::TruncFOp>(value, element);
+  if (!element.isBF16())
+    return value;
+  Val bits = b.cast<arith::BitcastOp>(value, b.getI32Type());
+  Val rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  Val isNan = b.make<arith::CmpFOp>(arith::CmpFPredicate::UNO, value, value);
+  return b.cast<arith::TruncIOp>(select(isNan, b.i32(0x7fc0), rounded),
+                                 b.getI16Type());
+}
+
+namespace {
+/// An access, resolved to what LLVM's memory intrinsics take.
+struct Access {
+  Value address;
+  /// Null if nothing is masked off.
+  Val mask;
+  bool scattered;
+  int64_t length;
+  Type type;
+  unsigned alignment;
+};
+} // namespace
+
+template <typename AccessOp>
+static Access resolve(KernelBuilder &b, AccessOp op) {
+  Value buffer = op.getBuffer();
+  Vals indices = b.wrap(op.getIndices());
+  Access access;
+  access.scattered = tile::isScattered(op.getIndices());
+  access.length = b.wrap(op.getValue()).length();
+  access.type = b.getTypeOf(getStorageType(b, buffer), access.length);
+  access.alignment = getElementBytes(buffer);
+  access.address =
+      getElementAddress(b, buffer, getElementOffset(b, buffer, indices));
+  access.mask = b.wrap(op.getMask());
+  if (access.length && !access.scattered)
+    access.mask =
+        both(access.mask, getRowMask(buffer, indices.back(), access.length,
+                                     b.sequence(access.length)));
+  if (access.scattered && !access.mask)
+    access.mask = b.i1(true);
+  if (access.scattered)
+    access.mask = b.splat(access.mask, access.length);
+  return access;
+}
+
+static Value lower(KernelBuilder &b, tile::LoadOp op) {
+  Access a = resolve(b, op);
+  Val zeros = b.splat(b.constant(getElementTypeOrSelf(a.type), 0), a.length);
+  auto loadWhole = [&] {
+    return Vals{b.make<LLVM::LoadOp>(a.type, a.address, a.alignment)};
+  };
+  Val stored;
+  if (a.scattered)
+    stored = b.make<LLVM::masked_gather>(a.type, a.address, a.mask,
+                                         ValueRange(zeros.get()), a.alignment);
+  else if (!a.mask)
+    stored = loadWhole()[0];
+  else if (a.mask.length())
+    stored = b.make<LLVM::MaskedLoadOp>(a.type, a.address, a.mask, zeros,
+                                        a.alignment);
+  else
+    stored = b.choose(a.mask, loadWhole, [&] { return Vals{zeros}; })[0];
+  return widen(b, stored, op.getBuffer());
+}
+
+static Value lower(KernelBuilder &b, tile::StoreOp op) {
+  Access a = resolve(b, op);
+  Val stored = narrow(b, b.wrap(op.getValue()), op.getBuffer());
+  if (a.scattered)
+    LLVM::masked_scatter::create(b, stored, a.address, a.mask, a.alignment);
+  else if (a.mask && a.mask.length())
+    LLVM::MaskedStoreOp::create(b, stored, a.address, a.mask, a.alignment);
+  else
+    b.when(a.mask,
+           [&] { LLVM::StoreOp::create(b, stored, a.address, a.alignment); });
+  return {};
+}
+
+static Val fetchAndAdd(KernelBuilder &b, Value address, int64_t amount) {
+  return b.make<LLVM::AtomicRMWOp>(LLVM::AtomicBinOp::add, address,
+                                   b.i32(amount),
+                                   LLVM::AtomicOrdering::monotonic);
+}
+
+static Value lower(KernelBuilder &b, tile::IncrementOp op) {
+  Access a = resolve(b, op);
+  auto incrementOne = [&](Val i, ArrayRef<Val> results) {
+    auto increment = [&] {
+      Val old = fetchAndAdd(b, b.make<LLVM::ExtractElementOp>(a.address, i), 1);
+      return Vals{b.make<LLVM::InsertElementOp>(results[0], old, i)};
+    };
+    return b.choose(b.make<LLVM::ExtractElementOp>(a.mask, i), increment,
+                    [&] { return Vals(results); });
+  };
+  return b.loop(b.i32(0), b.i32(a.length), b.i32(1),
+                {b.splat(b.i32(0), a.length)}, incrementOne)[0];
+}
+
+//===----------------------------------------------------------------------===//
+// Other ops
+//===----------------------------------------------------------------------===//
+
+static Value lower(KernelBuilder &b, tile::IotaOp op) {
+  return b.sequence(op.getType().getNumElements());
+}
+
+static Value lower(KernelBuilder &b, tile::ScanOp op) {
+  Val input = b.wrap(op.getInput());
+  int64_t length = input.length();
+  Val zeros = b.splat(b.i32(0), length);
+  Val sums = input;
+  for (int64_t distance = 1; distance < length; distance *= 2) {
+    auto shifted =
+        llvm::to_vector(llvm::seq(length - distance, 2 * length - distance));
+    sums = sums + b.make<vector::ShuffleOp>(zeros, sums, shifted);
+  }
+  return sums - input;
+}
+
+static Value lower(KernelBuilder &b, tile::BufferOp op) {
+  Value pointer = LLVM::AllocaOp::create(
+      b, LLVM::LLVMPointerType::get(b.getContext()), b.getI8Type(),
+      b.i64(tile::getSizeInBytes(op.getType())), /*alignment=*/64);
+  return viewAsBuffer(b, pointer, op.getType());
+}
+
+static void emitItemLoop(KernelBuilder &b, tile::ForEachOp items, Val begin,
+                         Val end) {
+  b.loop(begin, end, b.i32(1), [&](Val item) { inlineWorkItem(b, items, item); });
+}
+
+static void emitSharedLoop(KernelBuilder &b, tile::ForEachOp items, Value next,
+                           int64_t grain) {
+  Val count = b.wrap(items.getCount());
+  Type i32 = b.getI32Type();
+  auto loop = scf::WhileOp::create(b, TypeRange(i32), ValueRange());
+  b.createBlock(&loop.getBefore());
+  Val first = fetchAndAdd(b, next, grain);
+  scf::ConditionOp::create(b, first < count, ValueRange(first.get()));
+  first = b.wrap(
+      b.createBlock(&loop.getAfter(), {}, i32, b.getLoc())->getArgument(0));
+  emitItemLoop(b, items, first, min(first + grain, count));
+  scf::YieldOp::create(b);
+}
+
+/// Loads each capture through the array of pointers to arguments.
+static SmallVector<Value> loadArguments(KernelBuilder &b, Value array,
+                                        ArrayRef<Value> captures) {
+  Type pointer = array.getType();
+  SmallVector<Value> arguments;
+  for (auto [index, capture] : llvm::enumerate(captures)) {
+    Value slot = LLVM::GEPOp::create(b, pointer, pointer, array,
+                                     LLVM::GEPArg(static_cast<int32_t>(index)));
+    Type type = isa<MemRefType>(capture.getType()) ? pointer : b.getI32Type();
+    arguments.push_back(
+        LLVM::LoadOp::create(b, type, LLVM::LoadOp::create(b, pointer, slot)));
+  }
+  return arguments;
+}
+
+LogicalResult moe::lowerToCpu(tile::KernelOp kernel, KernelTable &table) {
+  if (tile::MatmulOp matmul = kernel.getMatmul())
+    return matmul.emitOpError("must be expanded first; run moe-expand-matmul");
+  FailureOr<SmallVector<Value>> found = getCaptures(kernel);
+  if (failed(found))
+    return failure();
+  SmallVector<Value> &captures = *found;
+
+  Type pointer = LLVM::LLVMPointerType::get(kernel.getContext());
+  LLVM::LLVMFuncOp function = table.create(kernel, {pointer, pointer});
+  KernelBuilder b(kernel.getLoc(), &function.front());
+  cloneKernelBody(b, kernel, captures,
+                  loadArguments(b, function.getArgument(0), captures));
+  LLVM::ReturnOp::create(b, ValueRange());
+
+  function.walk([&](Operation *op) {
+    llvm::TypeSwitch<Operation *>(op)
+        .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::IotaOp,
+              tile::ScanOp, tile::BufferOp>([&](auto concrete) {
+          b.setInsertionPoint(op);
+          if (Value result = lower(b, concrete))
+            op->getResult(0).replaceAllUsesWith(result);
+          op->erase();
+        });
+  });
+
+  // A product's items are long; those of other kernels are taken in batches.
+  int64_t grain = kernel.getSchedule() ? 1 : 16;
+  LaunchShape shape;
+  for (auto items : llvm::to_vector(function.getOps<tile::ForEachOp>())) {
+    b.setInsertionPoint(items);
+    if (kernel.isSingleBlock()) {
+      emitItemLoop(b, items, b.i32(0), b.wrap(items.getCount()));
+    } else {
+      emitSharedLoop(b, items, function.getArgument(1), grain);
+      shape.blocks =
+          llvm::divideCeilSigned(items.getMaxCountAttr().getInt(), grain);
+    }
+    items.erase();
+  }
+  table.launch(kernel, function, captures, shape);
+  return success();
+}

@@ -1,0 +1,168 @@
+//===- GpuBuilder.cpp - The kernel builder, for NVIDIA GPUs ---------------===//
+
+#include "Codegen/Gpu/GpuBuilder.h"
+
+#include "Codegen/Builder/Memory.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+
+static Type getPointerType(MLIRContext *context, NVVM::NVVMMemorySpace space) {
+  return LLVM::LLVMPointerType::get(context, static_cast<unsigned>(space));
+}
+
+Val GpuBuilder::warpId() {
+  return shuffle(NVVM::ShflKind::idx, threadId() / kWarpSize, i32(0));
+}
+
+Value GpuBuilder::sharedMemory() {
+  return LLVM::AddressOfOp::create(
+      *this, getPointerType(getContext(), NVVM::NVVMMemorySpace::Shared),
+      kSharedMemoryName);
+}
+
+Val GpuBuilder::shuffle(NVVM::ShflKind kind, Val value, Val lane) {
+  Val clamp = i32(kind == NVVM::ShflKind::up ? 0 : kWarpSize - 1);
+  return make<NVVM::ShflOp>(value.getType(), i32(-1), value, lane, clamp, kind,
+                            UnitAttr());
+}
+
+Val GpuBuilder::shuffleAny(Val value, Val lane) {
+  if (!value.getType().isInteger(1))
+    return shuffle(NVVM::ShflKind::idx, value, lane);
+  return shuffle(NVVM::ShflKind::idx, select(value, i32(1), i32(0)), lane) != 0;
+}
+
+void GpuBuilder::synchroniseGroup(Val id, int64_t numThreads) {
+  ptx("bar.sync $0, $1;", {id, i32(numThreads)});
+}
+
+Val GpuBuilder::reduceAcrossWarp(vector::CombiningKind kind, Val value) {
+  using Kind = vector::CombiningKind;
+  static const DenseMap<Kind, NVVM::ReduxKind> kInOneInstruction{
+      {Kind::ADD, NVVM::ReduxKind::ADD},
+      {Kind::MINSI, NVVM::ReduxKind::MIN},
+      {Kind::MAXSI, NVVM::ReduxKind::MAX}};
+  auto redux = kInOneInstruction.find(kind);
+  if (isHopper() && value.getType().isInteger(32) &&
+      redux != kInOneInstruction.end())
+    return make<NVVM::ReduxOp>(value.getType(), value, redux->second, i32(-1));
+  for (int64_t distance = kWarpSize / 2; distance > 0; distance /= 2)
+    value = wrap(vector::makeArithReduction(
+        *this, getLoc(), kind, value,
+        shuffle(NVVM::ShflKind::bfly, value, i32(distance))));
+  return value;
+}
+
+void GpuBuilder::waitForPreviousKernel() {
+  if (isHopper())
+    NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
+}
+
+void GpuBuilder::releaseNextKernel() {
+  if (isHopper())
+    NVVM::GriddepcontrolOp::create(*this,
+                                   NVVM::GridDepActionKind::launch_dependents);
+}
+
+static StringRef getConstraint(Type type) {
+  if (type.isF32())
+    return "f";
+  if (type.isInteger(1))
+    return "b";
+  return type.isInteger(32) ? "r" : "l";
+}
+
+Vals GpuBuilder::ptx(const Twine &text, ArrayRef<Val> operands,
+                     ArrayRef<Type> results) {
+  SmallVector<std::string> constraints;
+  for (Type type : results)
+    constraints.push_back(("=" + getConstraint(type)).str());
+  for (Val operand : operands)
+    constraints.push_back(getConstraint(operand.getType()).str());
+  constraints.push_back("~{memory}");
+
+  Type type = results.empty() ? Type() : results[0];
+  if (results.size() > 1)
+    type = LLVM::LLVMStructType::getLiteral(getContext(), results);
+  auto op = LLVM::InlineAsmOp::create(
+      *this, type, toValues(operands), text.str(), llvm::join(constraints, ","),
+      /*has_side_effects=*/true, /*is_align_stack=*/false,
+      LLVM::TailCallKind::None, LLVM::AsmDialectAttr(), ArrayAttr());
+  if (results.size() <= 1)
+    return wrap(op.getResults());
+  Vals values;
+  for (int64_t i = 0, e = static_cast<int64_t>(results.size()); i < e; ++i)
+    values.push_back(make<LLVM::ExtractValueOp>(op.getRes(), i));
+  return values;
+}
+
+Vals GpuBuilder::loadElements(Value buffer, Val offset, int64_t count,
+                              Val mask) {
+  // A load that is masked off reads the buffer's start instead. Without a
+  // branch, neighbouring loads are all in flight together.
+  if (mask)
+    offset = select(mask, offset, i64(0));
+  Type element = getElementTypeOrSelf(buffer);
+  Val values = make<LLVM::LoadOp>(getTypeOf(element, count > 1 ? count : 0),
+                                  getElementAddress(*this, buffer, offset),
+                                  count * getElementBytes(buffer));
+  if (element.getIntOrFloatBitWidth() < 32)
+    values = cast<arith::ExtFOp>(values, getF32Type());
+  if (mask)
+    values = select(mask, values, values.constant(0));
+  Vals elements;
+  for (int64_t i = 0; i < count; ++i)
+    elements.push_back(values[i]);
+  return elements;
+}
+
+void GpuBuilder::storeElements(ArrayRef<Val> values, Value buffer, Val offset,
+                               Val mask) {
+  Type element = getElementTypeOrSelf(buffer);
+  Val stored = values.size() > 1 ? pack(values) : values[0];
+  if (element.getIntOrFloatBitWidth() < 32)
+    stored = cast<arith::TruncFOp>(stored, element);
+  Value address = getElementAddress(*this, buffer, offset);
+  when(mask, [&] {
+    LLVM::StoreOp::create(*this, stored, address,
+                          values.size() * getElementBytes(buffer));
+  });
+}
+
+LLVM::LLVMFuncOp moe::createGpuKernel(tile::KernelOp kernel, KernelTable &table,
+                                      ArrayRef<Value> captures, int64_t threads,
+                                      int64_t numTensorMaps) {
+  MLIRContext *context = kernel.getContext();
+  Builder b(context);
+  SmallVector<Type> types;
+  for (Value capture : captures)
+    types.push_back(isa<MemRefType>(capture.getType())
+                        ? getPointerType(context, NVVM::NVVMMemorySpace::Global)
+                        : capture.getType());
+  types.append(numTensorMaps, LLVM::LLVMPointerType::get(context));
+
+  using NVVM::NVVMDialect;
+  LLVM::LLVMFuncOp function = table.create(kernel, types);
+  function->setAttr(NVVMDialect::getKernelFuncAttrName(), b.getUnitAttr());
+  // Together these fix the register count on entry, without which ptxas ignores
+  // setmaxnreg.
+  function->setAttr(
+      NVVMDialect::getMaxntidAttrName(),
+      b.getDenseI32ArrayAttr({static_cast<int32_t>(threads), 1, 1}));
+  function->setAttr(NVVMDialect::getMinctasmAttrName(), b.getI32IntegerAttr(1));
+
+  constexpr int64_t kTensorMapBytes = 128;
+  for (unsigned i = captures.size(); i < types.size(); ++i) {
+    function.setArgAttr(i, LLVM::LLVMDialect::getByValAttrName(),
+                        TypeAttr::get(LLVM::LLVMArrayType::get(
+                            b.getI8Type(), kTensorMapBytes)));
+    function.setArgAttr(i, LLVM::LLVMDialect::getAlignAttrName(),
+                        b.getI64IntegerAttr(64));
+    function.setArgAttr(i, NVVMDialect::getGridConstantAttrName(),
+                        b.getUnitAttr());
+  }
+  return function;
+}

@@ -1,0 +1,294 @@
+//===- WarpLowering.cpp - Tile kernels with a warp for each item ----------===//
+//
+// A scalar is the same in all lanes. A vector of 32 n elements becomes a vector
+// of n in each lane, dealt out in chunks of c neighbours:
+//
+//   position(lane, register) = register / c * 32 c + lane * c + register % c
+//
+// so that a warp's access to a run is coalesced and 16 bytes wide. Elementwise
+// ops then only change type.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Codegen/Gpu/WarpLowering.h"
+
+#include "Codegen/Builder/Memory.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <numeric>
+
+using namespace mlir;
+using namespace mlir::moe;
+
+static int64_t getChunkLength(int64_t numRegisters) {
+  return std::gcd(numRegisters, 8);
+}
+
+static Val getPosition(GpuBuilder &b, int64_t numRegisters, int64_t reg) {
+  int64_t chunk = getChunkLength(numRegisters);
+  return b.laneId() * chunk + (reg / chunk * kWarpSize * chunk + reg % chunk);
+}
+
+//===----------------------------------------------------------------------===//
+// Memory access
+//===----------------------------------------------------------------------===//
+
+using PieceVisitor =
+    function_ref<void(int64_t firstRegister, int64_t count, Val offset, Val mask)>;
+
+/// Cuts a vector access into the widest pieces that one instruction can do.
+template <typename AccessOp>
+static void forEachPiece(GpuBuilder &b, AccessOp op, PieceVisitor visit) {
+  Value buffer = op.getBuffer();
+  Vals indices = b.wrap(op.getIndices());
+  Val mask = b.wrap(op.getMask());
+  int64_t numRegisters = b.wrap(op.getValue()).length();
+  auto maskOf = [&](int64_t reg) { return mask ? mask[reg] : mask; };
+
+  if (tile::isScattered(op.getIndices())) {
+    Val offsets = getElementOffset(b, buffer, indices);
+    for (int64_t reg = 0; reg < numRegisters; ++reg)
+      visit(reg, 1, offsets[reg], maskOf(reg));
+    return;
+  }
+  // Every row starts at a multiple of the piece, which keeps it aligned.
+  int64_t piece = std::gcd(getChunkLength(numRegisters), getRowWidth(buffer));
+  piece = mask && mask.length() ? 1 : std::min(piece, 16 / getElementBytes(buffer));
+  Val start = getElementOffset(b, buffer, indices);
+  for (int64_t reg = 0; reg < numRegisters; reg += piece) {
+    Val position = getPosition(b, numRegisters, reg);
+    Val inRow =
+        getRowMask(buffer, indices.back(), numRegisters * kWarpSize, position);
+    visit(reg, piece, start + b.cast<arith::ExtUIOp>(position, b.getI64Type()),
+          both(maskOf(reg), inRow));
+  }
+}
+
+Val moe::emitScalarLoad(GpuBuilder &b, Value buffer, ArrayRef<Val> indices,
+                        Val mask) {
+  return b.loadElements(buffer, getElementOffset(b, buffer, indices), 1,
+                        mask)[0];
+}
+
+static Value lower(GpuBuilder &b, tile::LoadOp op) {
+  if (!isa<VectorType>(op.getType()))
+    return emitScalarLoad(b, op.getBuffer(), b.wrap(op.getIndices()),
+                          b.wrap(op.getMask()));
+  Vals registers;
+  forEachPiece(b, op, [&](int64_t, int64_t count, Val offset, Val mask) {
+    registers.append(b.loadElements(op.getBuffer(), offset, count, mask));
+  });
+  return b.pack(registers);
+}
+
+static Value lower(GpuBuilder &b, tile::StoreOp op) {
+  Val value = b.wrap(op.getValue());
+  if (!value.length()) {
+    Val offset = getElementOffset(b, op.getBuffer(), b.wrap(op.getIndices()));
+    b.storeElements(value, op.getBuffer(), offset,
+                    both(b.wrap(op.getMask()), b.laneId() == 0));
+    return {};
+  }
+  forEachPiece(b, op, [&](int64_t first, int64_t count, Val offset, Val mask) {
+    Vals piece;
+    for (int64_t reg = first; reg < first + count; ++reg)
+      piece.push_back(value[reg]);
+    b.storeElements(piece, op.getBuffer(), offset, mask);
+  });
+  return {};
+}
+
+static Value lower(GpuBuilder &b, tile::IncrementOp op) {
+  Vals registers;
+  forEachPiece(b, op, [&](int64_t, int64_t, Val offset, Val mask) {
+    auto increment = [&] {
+      return Vals{b.make<LLVM::AtomicRMWOp>(
+          LLVM::AtomicBinOp::add, getElementAddress(b, op.getBuffer(), offset),
+          b.i32(1), LLVM::AtomicOrdering::monotonic)};
+    };
+    registers.append(
+        mask ? b.choose(mask, increment, [&] { return Vals{b.i32(0)}; })
+             : increment());
+  });
+  return b.pack(registers);
+}
+
+//===----------------------------------------------------------------------===//
+// Ops across lanes
+//===----------------------------------------------------------------------===//
+
+static Value lower(GpuBuilder &b, tile::IotaOp op) {
+  int64_t numRegisters = op.getType().getNumElements();
+  Vals registers;
+  for (int64_t reg = 0; reg < numRegisters; ++reg)
+    registers.push_back(getPosition(b, numRegisters, reg));
+  return b.pack(registers);
+}
+
+static Value lower(GpuBuilder &b, vector::ReductionOp op) {
+  Val input = b.wrap(op.getVector());
+  Vals level;
+  for (int64_t reg = 0; reg < input.length(); ++reg)
+    level.push_back(input[reg]);
+  auto combine = [&](Value x, Value y) {
+    return b.wrap(vector::makeArithReduction(b, b.getLoc(), op.getKind(), x, y));
+  };
+  // Appending each pair's result to the queue makes a tree, not a chain.
+  for (size_t i = 0; i + 1 < level.size(); i += 2)
+    level.push_back(combine(level[i], level[i + 1]));
+  Val result = b.reduceAcrossWarp(op.getKind(), level.back());
+  return op.getAcc() ? combine(result, op.getAcc()) : result;
+}
+
+static Value lower(GpuBuilder &b, tile::ScanOp op) {
+  Val input = b.wrap(op.getInput());
+  int64_t chunk = getChunkLength(input.length());
+  Vals registers;
+  Val before = b.i32(0);
+  for (int64_t first = 0; first < input.length(); first += chunk) {
+    Val own = b.i32(0);
+    for (int64_t reg = first; reg < first + chunk; ++reg)
+      own = own + input[reg];
+    Val upToLane = own;
+    for (int64_t distance = 1; distance < kWarpSize; distance *= 2) {
+      Val lower = b.shuffle(NVVM::ShflKind::up, upToLane, b.i32(distance));
+      upToLane = upToLane + select(b.laneId() >= distance, lower, b.i32(0));
+    }
+    Val sum = before + upToLane - own;
+    for (int64_t reg = first; reg < first + chunk; ++reg) {
+      registers.push_back(sum);
+      sum = sum + input[reg];
+    }
+    before = b.shuffle(NVVM::ShflKind::idx, sum, b.i32(kWarpSize - 1));
+  }
+  return b.pack(registers);
+}
+
+//===----------------------------------------------------------------------===//
+// Kernels
+//===----------------------------------------------------------------------===//
+
+static LogicalResult verifyDistributable(Operation *op) {
+  auto hasVectors = [](TypeRange types) {
+    return llvm::any_of(types, llvm::IsaPred<VectorType>);
+  };
+  if (!hasVectors(op->getOperandTypes()) && !hasVectors(op->getResultTypes()))
+    return success();
+  for (Type type : op->getResultTypes()) {
+    auto vector = dyn_cast<VectorType>(type);
+    if (vector &&
+        (vector.getRank() != 1 || vector.getNumElements() % kWarpSize != 0))
+      return op->emitOpError("expected a vector of a multiple of 32 elements "
+                             "on a GPU, got ")
+             << type;
+  }
+  auto constant = dyn_cast<arith::ConstantOp>(op);
+  if (op->hasTrait<OpTrait::Elementwise>() ||
+      isa<tile::TileDialect, scf::SCFDialect>(op->getDialect()) ||
+      isa<vector::ReductionOp>(op) ||
+      (isa<vector::BroadcastOp>(op) && !hasVectors(op->getOperandTypes())) ||
+      (constant && isa<SplatElementsAttr>(constant.getValue())))
+    return success();
+  return op->emitOpError("cannot be spread over the lanes of a warp");
+}
+
+static void shrinkToOneLane(Operation *op) {
+  auto shrink = [](Value value) {
+    if (auto type = dyn_cast<VectorType>(value.getType()))
+      value.setType(VectorType::get(type.getNumElements() / kWarpSize, type.getElementType()));
+  };
+  llvm::for_each(op->getResults(), shrink);
+  for (Region &region : op->getRegions())
+    if (!region.empty())
+      llvm::for_each(region.getArguments(), shrink);
+  if (auto constant = dyn_cast<arith::ConstantOp>(op))
+    if (auto splat = dyn_cast<SplatElementsAttr>(constant.getValue()))
+      constant.setValueAttr(
+          splat.resizeSplat(llvm::cast<ShapedType>(constant.getType())));
+}
+
+static LaunchShape getLaunchShape(tile::KernelOp kernel, TargetAttr target) {
+  int64_t items = 0;
+  for (tile::ForEachOp phase : kernel.getOps<tile::ForEachOp>())
+    items = std::max(items, phase.getMaxCountAttr().getInt());
+  constexpr int64_t kMaxWarpsInOneBlock = 16;
+  if (kernel.isSingleBlock())
+    return {1, std::min(items, kMaxWarpsInOneBlock) * kWarpSize, 0};
+  // Beyond a few waves, more blocks only add to the launch's cost.
+  constexpr int64_t kWarps = 4;
+  constexpr int64_t kMaxBlocksPerProcessor = 64;
+  return {std::min(llvm::divideCeilSigned(items, kWarps),
+                   kMaxBlocksPerProcessor * target.getProcessors()),
+          kWarps * kWarpSize, 0};
+}
+
+/// Returns the bytes of shared memory that the local buffers take.
+static int64_t placeLocalBuffers(GpuBuilder &b, LLVM::LLVMFuncOp function) {
+  int64_t bytes = 0;
+  for (auto buffer : llvm::to_vector(function.getOps<tile::BufferOp>())) {
+    b.setInsertionPoint(buffer);
+    Value pointer = addBytes(b, b.sharedMemory(), b.i32(bytes));
+    bytes += llvm::divideCeilSigned(tile::getSizeInBytes(buffer.getType()), 16) * 16;
+    buffer.replaceAllUsesWith(viewAsBuffer(b, pointer, buffer.getType()));
+    buffer.erase();
+  }
+  return bytes;
+}
+
+static void lowerPhases(GpuBuilder &b, LLVM::LLVMFuncOp function,
+                        int64_t numWarps) {
+  auto phases = llvm::to_vector(function.getOps<tile::ForEachOp>());
+  for (tile::ForEachOp phase : phases) {
+    b.setInsertionPoint(phase);
+    Val first = b.warpId();
+    Val stride = b.i32(numWarps);
+    if (phases.size() == 1) {
+      first = first + b.blockId() * numWarps;
+      stride = b.numBlocks() * numWarps;
+    }
+    b.loop(first, b.wrap(phase.getCount()), stride,
+           [&](Val item) { inlineWorkItem(b, phase, item); });
+    // Orders this phase's writes before the next one's reads.
+    if (phase != phases.back())
+      NVVM::Barrier0Op::create(b);
+    phase.erase();
+  }
+}
+
+LogicalResult moe::lowerToWarps(tile::KernelOp kernel, KernelTable &table,
+                                TargetAttr target) {
+  FailureOr<SmallVector<Value>> found = getCaptures(kernel);
+  if (failed(found))
+    return failure();
+  SmallVector<Value> &captures = *found;
+
+  LaunchShape shape = getLaunchShape(kernel, target);
+  LLVM::LLVMFuncOp function =
+      createGpuKernel(kernel, table, captures, shape.threads);
+  GpuBuilder b(function, target);
+  b.waitForPreviousKernel();
+  b.releaseNextKernel();
+  cloneKernelBody(b, kernel, captures, function.getArguments());
+  LLVM::ReturnOp::create(b, ValueRange());
+  if (function.walk([](Operation *op) -> WalkResult {
+                return verifyDistributable(op);
+              }).wasInterrupted())
+    return failure();
+
+  shape.sharedBytes = placeLocalBuffers(b, function);
+  function.walk(shrinkToOneLane);
+  function.walk([&](Operation *op) {
+    llvm::TypeSwitch<Operation *>(op)
+        .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::IotaOp,
+              tile::ScanOp, vector::ReductionOp>([&](auto concrete) {
+          b.setInsertionPoint(op);
+          if (Value result = lower(b, concrete))
+            op->getResult(0).replaceAllUsesWith(result);
+          op->erase();
+        });
+  });
+  lowerPhases(b, function, shape.threads / kWarpSize);
+  table.launch(kernel, function, captures, shape);
+  return success();
+}

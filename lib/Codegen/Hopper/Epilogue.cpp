@@ -1,0 +1,243 @@
+//===- Epilogue.cpp - A product's body, on the accumulators ---------------===//
+
+#include "Codegen/Hopper/Epilogue.h"
+
+#include "Codegen/Builder/Memory.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+using namespace mlir::moe::hopper;
+
+/// Whether `value` is a scalar of the body that differs from row to row.
+static bool variesByRow(Value value, Block *body) {
+  if (value.getParentBlock() != body)
+    return false;
+  Operation *op = value.getDefiningOp();
+  return !op || llvm::any_of(op->getOperands(), [&](Value operand) {
+    return variesByRow(operand, body);
+  });
+}
+
+template <typename AccessOp>
+static bool isPlainRun(AccessOp op, int64_t length) {
+  auto type = dyn_cast<VectorType>(op.getValue().getType());
+  return type && type.getNumElements() == length &&
+         !tile::isScattered(op.getIndices()) && !op.getMask();
+}
+
+LogicalResult Epilogue::verify(tile::MatmulOp matmul) {
+  int64_t length = matmul.getNumColumns();
+  for (Operation &op : matmul.getOps()) {
+    auto load = dyn_cast<tile::LoadOp>(op);
+    auto store = dyn_cast<tile::StoreOp>(op);
+    auto constant = dyn_cast<arith::ConstantOp>(op);
+    if (isScalarOp(&op) || (load && isPlainRun(load, length)) ||
+        (store && isPlainRun(store, length)) ||
+        (constant && isa<SplatElementsAttr>(constant.getValue())) ||
+        isa<vector::BroadcastOp>(op) ||
+        (op.hasTrait<OpTrait::Elementwise>() && op.getNumResults() == 1))
+      continue;
+    return op.emitOpError("is not supported in the body of a wgmma product");
+  }
+  return success();
+}
+
+Epilogue::Epilogue(GpuBuilder &b, const WorkItem &item,
+                   const ConsumerThread &self)
+    : b(b), item(item), self(self), matmul(item.matmul),
+      schedule(Schedule::from(matmul.getSchedule())),
+      numColumns(matmul.getNumColumns() / schedule.consumers),
+      numSlots(numColumns / kWarpSize) {
+  Val lastRow = item[matmul.getNumRows()] - 1;
+  for (int64_t first = 0; first < schedule.rows; first += kWarpSize) {
+    IRMapping &values = scalars.emplace_back(item.mapping());
+    Val row = item[matmul.getFirstRow()] + min(b.laneId() + first, lastRow);
+    values.map(matmul.getBody()->getArgument(0), row.get());
+    for (Operation &op : matmul.getOps())
+      if (isScalarOp(&op))
+        emitScalarOp(b, &op, values);
+  }
+}
+
+Val Epilogue::getSlotColumn(Val slot) const {
+  Val warp = self.thread / kWarpSize;
+  // With two projections the halves of a panel are the projections.
+  if (matmul.getNumProjections() == 2)
+    return slot * 32 + warp * 8;
+  return slot / 2 * 64 + warp * 16 + slot % 2 * 8;
+}
+
+Val Epilogue::lookup(const Row &row, Value value) {
+  if (Value found = row.values.lookupOrNull(value))
+    return b.wrap(found);
+  return b.wrap(scalars[0].lookup(value));
+}
+
+template <typename AccessOp>
+void Epilogue::forEachElement(AccessOp op, const Row &row,
+                              ElementVisitor visit) {
+  Value buffer = item[op.getBuffer()];
+  Vals indices;
+  for (Value index : op.getIndices())
+    indices.push_back(lookup(row, index));
+  Val start = getElementOffset(b, buffer, indices);
+  for (int64_t slot = 0; slot < numSlots; ++slot) {
+    Val position = self.consumer * numColumns + getSlotColumn(b.i32(slot)) +
+                   b.laneId() / 4;
+    Val inRow =
+        getRowMask(buffer, indices.back(), matmul.getNumColumns(), position);
+    visit(slot, start + b.cast<arith::ExtUIOp>(position, b.getI64Type()),
+          both(row.exists, inRow));
+  }
+}
+
+Epilogue::Row Epilogue::evaluate(Accumulators &accumulators, int64_t j,
+                                 int64_t e) {
+  Block *body = matmul.getBody();
+  Val inTile = b.laneId() % 4 * 2 + (8 * j + e);
+  Row row{item[matmul.getFirstRow()] + inTile,
+          inTile < item[matmul.getNumRows()],
+          {}};
+  row.values.map(body->getArgument(0), row.index.get());
+
+  int64_t numProjections = matmul.getNumProjections();
+  for (int64_t projection = 0; projection < numProjections; ++projection) {
+    Vals products;
+    for (int64_t slot = 0; slot < numSlots; ++slot) {
+      int64_t half = slot * numProjections + projection;
+      products.push_back(accumulators.read(half / 2, half % 2, j, e));
+    }
+    row.values.map(body->getArgument(1 + projection), b.pack(products).get());
+  }
+
+  for (Operation &op : *body) {
+    if (isa<tile::StoreOp>(op))
+      continue;
+    Value result = op.getResult(0);
+    Val value;
+    if (isScalarOp(&op)) {
+      if (!variesByRow(result, body) ||
+          llvm::all_of(result.getUsers(), isScalarOp))
+        continue;
+      value = b.shuffleAny(b.wrap(scalars[8 * j / kWarpSize].lookup(result)),
+                           inTile % kWarpSize);
+    } else if (auto load = dyn_cast<tile::LoadOp>(op)) {
+      Vals elements;
+      forEachElement(load, row, [&](int64_t, Val offset, Val mask) {
+        elements.append(b.loadElements(item[load.getBuffer()], offset, 1, mask));
+      });
+      value = b.pack(elements);
+    } else if (auto constant = dyn_cast<arith::ConstantOp>(op)) {
+      auto splat = cast<SplatElementsAttr>(constant.getValue());
+      value = b.make<arith::ConstantOp>(splat.getSplatValue<TypedAttr>());
+    } else {
+      Vals operands;
+      for (Value operand : op.getOperands())
+        operands.push_back(lookup(row, operand));
+      value = isa<vector::BroadcastOp>(op) ? operands[0]
+                                           : b.cloneElementwise(&op, operands);
+    }
+    row.values.map(result, value.get());
+  }
+  return row;
+}
+
+bool Epilogue::isStaged(tile::StoreOp store) const {
+  Block *body = matmul.getBody();
+  return getStagedRows(schedule) > 0 && store.getIndices().size() == 2 &&
+         getElementBytes(store.getBuffer()) == 2 &&
+         getRowWidth(store.getBuffer()) % 8 == 0 &&
+         store.getIndices()[0] == body->getArgument(0) &&
+         !variesByRow(store.getIndices()[1], body);
+}
+
+/// Stores 16 rows; `rows` are this thread's four, in the order (j, e).
+void Epilogue::storeStaged(tile::StoreOp store, ArrayRef<Row> rows,
+                           int64_t firstRow) {
+  constexpr int64_t kChunkBytes = 16;
+  Value buffer = item[store.getBuffer()];
+  int64_t chunksPerRow = numColumns / 8;
+  int64_t tileBytes = getStagedRows(schedule) * chunksPerRow * kChunkBytes;
+  Val tile = self.stagingAddress + numStagedTiles++ % 2 * tileBytes;
+  // Swizzled so that the same chunk of 8 neighbouring rows meets all banks.
+  auto addressOf = [&](Val row, Val chunk) {
+    Val turn = chunksPerRow >= 8 ? row % 8 : row / 2 % 4;
+    return tile + (row * chunksPerRow + (chunk ^ turn)) * kChunkBytes;
+  };
+
+  // Each register is an 8 x 8 matrix of columns by rows, stored transposed.
+  // Lane 8 m + i gives the address of row i of matrix m.
+  StringRef type = getElementTypeOrSelf(buffer).isBF16() ? "bf16" : "f16";
+  int64_t slotsAtOnce = std::min<int64_t>(numSlots, 2);
+  for (int64_t first = 0; first < numSlots; first += slotsAtOnce) {
+    Val ownSlot = b.laneId() / 16 % slotsAtOnce + first;
+    Vals operands{addressOf(b.laneId() % 16, getSlotColumn(ownSlot) / 8)};
+    for (int64_t slot = first; slot < first + slotsAtOnce; ++slot)
+      for (int64_t j = 0; j < 2; ++j)
+        operands.append(
+            b.ptx(llvm::formatv("cvt.rn.{0}x2.f32 $0, $2, $1;", type),
+                  {lookup(rows[2 * j], store.getValue())[slot],
+                   lookup(rows[2 * j + 1], store.getValue())[slot]},
+                  b.getI32Type()));
+    b.ptx(slotsAtOnce == 2 ? "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 "
+                             "[$0], {$1, $2, $3, $4};"
+                           : "stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 "
+                             "[$0], {$1, $2};",
+          operands);
+  }
+  // Orders these writes before the reads below, and the reads of the tile
+  // before last before the writes of the next.
+  b.synchroniseGroup(self.consumer + 1, kWarpgroupSize);
+
+  int64_t numChunks = getStagedRows(schedule) * chunksPerRow;
+  Val firstColumn = lookup(rows[0], store.getIndices()[1]);
+  for (int64_t first = 0; first < numChunks; first += kWarpgroupSize) {
+    Val index = (self.thread + first) % numChunks;
+    Val row = index / chunksPerRow;
+    Val chunk = index % chunksPerRow;
+    Vals words = b.ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
+                       addressOf(row, chunk),
+                       SmallVector<Type>(4, b.getI32Type()));
+    Val position = self.consumer * numColumns + chunk * 8;
+    Val mask =
+        both((self.thread < numChunks) &
+                 (row + firstRow < item[matmul.getNumRows()]),
+             getRowMask(buffer, firstColumn, matmul.getNumColumns(), position));
+    Val offset = getElementOffset(
+        b, buffer,
+        {item[matmul.getFirstRow()] + row + firstRow, firstColumn + position});
+    words.append({b.wrap(getElementAddress(b, buffer, offset)), mask});
+    b.ptx("@$5 st.global.v4.b32 [$4], {$0, $1, $2, $3};", words);
+  }
+}
+
+void Epilogue::emit(Accumulators &accumulators) {
+  auto stores = llvm::to_vector(matmul.getOps<tile::StoreOp>());
+  int64_t rowsAtOnce = 8;
+  if (llvm::any_of(stores, [&](auto store) { return isStaged(store); })) {
+    rowsAtOnce = getStagedRows(schedule);
+    // Orders the previous item's reads of the staging tiles before our writes.
+    b.synchroniseGroup(self.consumer + 1, kWarpgroupSize);
+  }
+  for (int64_t first = 0; first < schedule.rows; first += rowsAtOnce) {
+    b.when(item[matmul.getNumRows()] > first, [&] {
+      SmallVector<Row> rows;
+      for (int64_t j = first / 8; j < (first + rowsAtOnce) / 8; ++j)
+        for (int64_t e = 0; e < 2; ++e)
+          rows.push_back(evaluate(accumulators, j, e));
+      for (tile::StoreOp store : stores) {
+        if (isStaged(store)) {
+          storeStaged(store, rows, first);
+          continue;
+        }
+        for (const Row &row : rows)
+          forEachElement(store, row, [&](int64_t slot, Val offset, Val mask) {
+            b.storeElements(lookup(row, store.getValue())[slot],
+                            item[store.getBuffer()], offset, mask);
+          });
+      }
+    });
+  }
+}

@@ -1,0 +1,70 @@
+//===- Epilogue.h - A product's body, on the accumulators -------*- C++ -*-===//
+
+#ifndef CODEGEN_HOPPER_EPILOGUE_H
+#define CODEGEN_HOPPER_EPILOGUE_H
+
+#include "Codegen/Hopper/Accumulators.h"
+#include "Codegen/Hopper/WorkItem.h"
+
+namespace mlir::moe::hopper {
+
+/// Which consumer a thread belongs to, and where it stands in it.
+struct ConsumerThread {
+  Val consumer;
+  Val thread;
+  /// The consumer's staging tiles in shared memory.
+  Val stagingAddress;
+};
+
+/// Runs the body of a `tile.matmul` where the products already are. A thread
+/// evaluates it for its own rows, on a short vector of its own columns. Results
+/// of 16 bits are transposed through shared memory, to leave in whole rows.
+class Epilogue {
+public:
+  /// Evaluates the body's scalars. Made before the K loop, so that the loop
+  /// hides their loads.
+  Epilogue(GpuBuilder &b, const WorkItem &item, const ConsumerThread &self);
+
+  /// Emits the rest, once all products are finished.
+  void emit(Accumulators &accumulators);
+
+  /// Checks that the body holds only what this class can lower.
+  static LogicalResult verify(tile::MatmulOp matmul);
+
+private:
+  /// The values of the body for one of this thread's rows.
+  struct Row {
+    Val index;
+    Val exists;
+    IRMapping values;
+  };
+
+  Row evaluate(Accumulators &accumulators, int64_t j, int64_t e);
+  Val lookup(const Row &row, Value value);
+  using ElementVisitor = function_ref<void(int64_t slot, Val offset, Val mask)>;
+  template <typename AccessOp>
+  void forEachElement(AccessOp op, const Row &row, ElementVisitor visit);
+
+  bool isStaged(tile::StoreOp store) const;
+  void storeStaged(tile::StoreOp store, ArrayRef<Row> rows, int64_t firstRow);
+
+  /// The first of the 8 columns that a warp holds in a slot, within the
+  /// consumer's columns.
+  Val getSlotColumn(Val slot) const;
+
+  GpuBuilder &b;
+  const WorkItem &item;
+  ConsumerThread self;
+  mutable tile::MatmulOp matmul;
+  Schedule schedule;
+  /// A consumer's columns, and how many of them one thread holds.
+  int64_t numColumns;
+  int64_t numSlots;
+  /// Lane l holds, in element i, the scalars of row 32 i + l.
+  SmallVector<IRMapping> scalars;
+  int64_t numStagedTiles = 0;
+};
+
+} // namespace mlir::moe::hopper
+
+#endif // CODEGEN_HOPPER_EPILOGUE_H

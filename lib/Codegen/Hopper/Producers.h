@@ -1,0 +1,36 @@
+//===- Producers.h - The roles that fill the ring ---------------*- C++ -*-===//
+//
+// Each streams one operand of one work item into the ring, a stage at a time,
+// and returns where that leaves it. In a stage, weights lie as
+// [panel][block][64][64] and rows as [block][row][64], both swizzled.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef CODEGEN_HOPPER_PRODUCERS_H
+#define CODEGEN_HOPPER_PRODUCERS_H
+
+#include "Codegen/Hopper/Ring.h"
+#include "Codegen/Hopper/WorkItem.h"
+
+namespace mlir::moe::hopper {
+
+/// The threads that gather rows: the producer warpgroup but its first warp.
+constexpr int64_t kGatherThreads = 96;
+
+/// Emits, before the launch, the descriptors that the copies below take.
+Value describeWeights(OpBuilder &host, tile::MatmulOp matmul);
+Value describeRows(OpBuilder &host, tile::MatmulOp matmul);
+
+/// By TMA, from one thread.
+Ring::Position copyWeights(GpuBuilder &b, Ring &ring, const WorkItem &item,
+                           Val tensorMap, Ring::Position position);
+Ring::Position copyRows(GpuBuilder &b, Ring &ring, const WorkItem &item,
+                        Val tensorMap, Ring::Position position);
+
+/// By cp.async, from `kGatherThreads` threads: Hopper's TMA cannot gather.
+Ring::Position gatherRows(GpuBuilder &b, Ring &ring, const WorkItem &item,
+                          Val thread, Ring::Position position);
+
+} // namespace mlir::moe::hopper
+
+#endif // CODEGEN_HOPPER_PRODUCERS_H

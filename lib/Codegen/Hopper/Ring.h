@@ -1,0 +1,67 @@
+//===- Ring.h - The stages between producers and consumers ------*- C++ -*-===//
+
+#ifndef CODEGEN_HOPPER_RING_H
+#define CODEGEN_HOPPER_RING_H
+
+#include "Codegen/Gpu/GpuBuilder.h"
+
+namespace mlir::moe::hopper {
+
+/// A ring of stages in shared memory, each with a `full` and an `empty`
+/// barrier. Addresses are 32-bit offsets into shared memory.
+class Ring {
+public:
+  /// Where a role stands: the stage, and the parity of its laps.
+  struct Position {
+    Val stage;
+    Val parity;
+
+    Position(ArrayRef<Val> carried) : stage(carried[0]), parity(carried[1]) {}
+    Position(Val stage, Val parity) : stage(stage), parity(parity) {}
+    operator Vals() const { return {stage, parity}; }
+  };
+
+  Ring(GpuBuilder &b, Val base, const Schedule &schedule)
+      : b(b), base(base), numStages(schedule.stages),
+        layout(getSharedLayout(schedule)) {}
+
+  /// Sets the arrivals that fill and that empty a stage. All threads call it.
+  void initialise(int64_t producerArrivals, int64_t consumerArrivals);
+
+  Position start() { return {b.i32(0), b.i32(0)}; }
+  Position next(Position position);
+
+  Val weightsAddress(Val stage) { return base + stage * layout.stageBytes; }
+  Val rowsAddress(Val stage) {
+    return weightsAddress(stage) + layout.rowsOffset;
+  }
+  Val fullBarrier(Val stage) {
+    return base + layout.barriersOffset + stage * kBarrierBytes;
+  }
+
+  void waitUntilEmpty(Position position);
+  /// Arrives, and holds the stage back until TMA has delivered `bytes`.
+  void expectBytes(Val stage, Val bytes);
+  /// Arrives once this thread's cp.async copies have landed.
+  void arriveAfterCopies(Val stage);
+
+  void waitUntilFull(Position position);
+  void release(Val stage, Val condition);
+
+private:
+  static constexpr int64_t kBarrierBytes = 8;
+
+  Val emptyBarrier(Val stage) {
+    return fullBarrier(stage) + numStages * kBarrierBytes;
+  }
+  void wait(Val barrier, Val parity);
+
+  GpuBuilder &b;
+  Val base;
+  int64_t numStages;
+  SharedLayout layout;
+};
+
+} // namespace mlir::moe::hopper
+
+#endif // CODEGEN_HOPPER_RING_H

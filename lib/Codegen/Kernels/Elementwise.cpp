@@ -1,0 +1,83 @@
+//===- Elementwise.cpp - Kernels that work a run of a row at a time -------===//
+
+#include "Codegen/Kernels/Kernels.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+
+void moe::emitRunKernel(HostFunction &host, StringRef label, Value result,
+                        function_ref<void(const Run &)> body) {
+  // The longest run gives each lane of a warp 16 bytes.
+  Type type = result.getType();
+  int64_t longest =
+      kWarpSize * 128 / getElementType(type).getIntOrFloatBitWidth();
+  int64_t width = getWidth(type);
+  int64_t length = std::clamp(static_cast<int64_t>(llvm::PowerOf2Ceil(width)),
+                              kWarpSize, longest);
+  int64_t runsPerRow = llvm::divideCeilSigned(width, length);
+  host.builder().kernel(
+      label, host.numRowsOf(result), runsPerRow, [&](Val item) {
+        body({item / runsPerRow, item % runsPerRow * length, length});
+      });
+}
+
+Val moe::emitScalarBody(HostFunction &host, Region &body, ArrayRef<Val> own,
+                        ValueRange extras, const Run &run) {
+  TileBuilder &b = host.builder();
+  Vals arguments(own);
+  for (Value extra : extras) {
+    Value buffer = host.bufferOf(extra);
+    arguments.push_back(
+        getWidth(extra.getType()) == 1
+            ? b.load(buffer, {run.row, b.i32(0)})
+            : b.load(buffer, {run.row, run.column}, run.length));
+  }
+  DenseMap<Value, Val> values;
+  for (auto [argument, value] : llvm::zip(body.getArguments(), arguments))
+    values[argument] = value;
+  for (Operation &op : body.front().without_terminator()) {
+    Vals operands;
+    for (Value operand : op.getOperands())
+      operands.push_back(values[operand]);
+    values[op.getResult(0)] = b.cloneElementwise(&op, operands);
+  }
+  return b.splat(values[body.front().getTerminator()->getOperand(0)],
+                 run.length);
+}
+
+void moe::emitKernels(HostFunction &host, MapOp op) {
+  emitRunKernel(host, "map", op, [&](const Run &run) {
+    Val value = emitScalarBody(host, op.getBody(), {}, op.getInputs(), run);
+    host.builder().store(value, host.bufferOf(op), {run.row, run.column});
+  });
+}
+
+void moe::emitKernels(HostFunction &host, GatherOp op) {
+  TileBuilder &b = host.builder();
+  emitRunKernel(host, "gather", op, [&](const Run &run) {
+    Val token = b.load(host.planOf(op.getPlan()).rowToken, {run.row});
+    Val value =
+        b.load(host.bufferOf(op.getTokens()), {token, run.column}, run.length);
+    b.store(value, host.bufferOf(op), {run.row, run.column});
+  });
+}
+
+void moe::emitKernels(HostFunction &host, FusedCombineOp op) {
+  TileBuilder &b = host.builder();
+  const Plan &plan = host.planOf(op.getPlan());
+  emitRunKernel(host, "combine", op, [&](const Run &run) {
+    auto addChoice = [&](Val choice, ArrayRef<Val> sum) -> Vals {
+      Val row = b.load(plan.choiceRow, {run.row, choice});
+      Val hasRow = row >= 0;
+      Val value = b.load(host.bufferOf(op.getRows()), {row, run.column},
+                         run.length, hasRow);
+      if (!op.getRouting())
+        return {sum[0] + value};
+      Val weight = b.load(host.bufferOf(op.getRouting()), {run.row, choice});
+      return {fma(select(hasRow, weight, b.f32(0)), value, sum[0])};
+    };
+    Vals sum = b.fold(plan.topK, {b.splat(b.f32(0), run.length)}, addChoice);
+    Val value = emitScalarBody(host, op.getBody(), sum, op.getExtras(), run);
+    b.store(value, host.bufferOf(op), {run.row, run.column});
+  });
+}

@@ -1,0 +1,159 @@
+//===- Gemm.cpp - The kernel of every matrix product ----------------------===//
+//
+//   for each (tile of rows, tile of columns, split of K):
+//     products = rows, gathered or not, times the expert's weights
+//     result   = epilogue(products)
+//
+// A dense product is one group of all tokens. With several splits the products
+// are stored as they are, and a second kernel adds them and runs the epilogue.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Codegen/Kernels/Kernels.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+
+namespace {
+
+struct WorkItem {
+  Val slot;
+  Val firstRow;
+  Val numRows;
+  Val column;
+  Val split;
+};
+
+class GemmEmitter {
+public:
+  GemmEmitter(HostFunction &host, FusedGemmOp op)
+      : host(host), b(host.builder()), op(op), schedule(op.getScheduleAttr()),
+        plan(op.getPlan() ? &host.planOf(op.getPlan()) : nullptr),
+        numProjections(static_cast<int64_t>(op.getWeights().size())),
+        tileWidth(schedule.getColumns() / numProjections),
+        numColumnTiles(
+            llvm::divideCeilSigned(getWidth(op.getType()), tileWidth)) {}
+
+  void emit();
+
+private:
+  using Epilogue = function_ref<void(const Run &, Val split, ArrayRef<Val>)>;
+
+  WorkItem decode(Val item);
+  void emitProducts(Epilogue epilogue);
+  void emitEpilogue(const Run &run, ArrayRef<Val> products);
+
+  HostFunction &host;
+  TileBuilder &b;
+  FusedGemmOp op;
+  ScheduleAttr schedule;
+  const Plan *plan;
+  int64_t numProjections;
+  int64_t tileWidth;
+  int64_t numColumnTiles;
+};
+
+} // namespace
+
+/// Items that run together should share what they read. So within a band of
+/// one group's row tiles the row tile varies fastest: its weights are read from
+/// memory once, and the band's rows stay in the cache.
+WorkItem GemmEmitter::decode(Val item) {
+  constexpr int64_t kBandTiles = 16;
+  int64_t itemsPerTile = numColumnTiles * schedule.getSplits();
+  Val entry = item / itemsPerTile;
+  auto field = [&](Plan::WorkField index, Val ifDense) {
+    return plan ? b.load(plan->work, {entry, b.i32(index)}) : ifDense;
+  };
+  Val slot = field(Plan::Slot, b.i32(0));
+  Val firstTile = field(Plan::FirstTile, b.i32(0));
+  Val groupStart = field(Plan::FirstRow, b.i32(0));
+  Val groupRows = field(Plan::NumRows, host.numTokens().emit());
+
+  Val numTiles = ceilDiv(groupRows, schedule.getRows());
+  Val bandStart = (entry - firstTile) / kBandTiles * kBandTiles;
+  Val bandTiles = min(numTiles - bandStart, kBandTiles);
+  Val inBand = item - (firstTile + bandStart) * itemsPerTile;
+  Val tile = bandStart + inBand % bandTiles;
+  Val rest = inBand / bandTiles;
+
+  // A group's rows are shared out evenly, a step at a time.
+  Val tileRows =
+      min(ceilDiv(groupRows, numTiles * schedule.getStep()) * schedule.getStep(),
+          schedule.getRows());
+  Val offset = tile * tileRows;
+  Val split = schedule.getSplits() > 1 ? rest / numColumnTiles : b.i32(0);
+  return {slot, groupStart + offset, min(tileRows, groupRows - offset),
+          rest % numColumnTiles * tileWidth, split};
+}
+
+void GemmEmitter::emitProducts(Epilogue epilogue) {
+  const Extent &tokens = host.numTokens();
+  int64_t rows = schedule.getRows();
+  Extent tiles = plan ? plan->numTiles
+                      : Extent{[&] { return ceilDiv(tokens.emit(), rows); },
+                               llvm::divideCeilSigned(tokens.max, rows)};
+  auto packed = SymbolTable::lookupNearestSymbolFrom<PackedWeightOp>(
+      op, op.getPackedAttr());
+  Value weights = host.weight(op.getPackedAttr());
+
+  int64_t itemsPerTile = numColumnTiles * schedule.getSplits();
+  b.kernel(op.getLabel(), tiles, itemsPerTile, [&](Val index) {
+    WorkItem item = decode(index);
+    auto matmul = tile::MatmulOp::create(
+        b, host.bufferOf(op.getInput()),
+        op.gathers() ? plan->rowToken : Value(), item.firstRow, item.numRows,
+        weights, item.slot, item.column, item.split,
+        packed.getLayout().getInterleave(), schedule);
+    Block *body =
+        b.createBlock(&matmul.getRegion(), {}, b.getI32Type(), b.getLoc());
+    Vals products;
+    for (int64_t i = 0; i < numProjections; ++i)
+      products.push_back(b.wrap(body->addArgument(
+          VectorType::get(tileWidth, b.getF32Type()), b.getLoc())));
+    epilogue({b.wrap(body->getArgument(0)), item.column, tileWidth}, item.split,
+             products);
+  });
+}
+
+void GemmEmitter::emitEpilogue(const Run &run, ArrayRef<Val> products) {
+  Val value = emitScalarBody(host, op.getBody(), products, op.getExtras(), run);
+  if (op.getRouting()) {
+    Val token = b.load(plan->rowToken, {run.row});
+    Val choice = b.load(plan->rowChoice, {run.row});
+    value = value * b.load(host.bufferOf(op.getRouting()), {token, choice});
+  }
+  b.store(value, host.bufferOf(op), {run.row, run.column});
+}
+
+void GemmEmitter::emit() {
+  int64_t splits = schedule.getSplits();
+  if (splits == 1)
+    return emitProducts([&](const Run &run, Val, ArrayRef<Val> products) {
+      emitEpilogue(run, products);
+    });
+
+  Value partials = b.buffer(
+      {host.numRowsOf(op).max, splits, numProjections, getWidth(op.getType())},
+      b.getF32Type());
+  emitProducts([&](const Run &run, Val split, ArrayRef<Val> products) {
+    for (int64_t i = 0; i < numProjections; ++i)
+      b.store(products[i], partials, {run.row, split, b.i32(i), run.column});
+  });
+  emitRunKernel(host, op.getLabel() + "_sum", op, [&](const Run &run) {
+    auto addSplit = [&](Val split, ArrayRef<Val> sums) {
+      Vals next;
+      for (int64_t i = 0; i < numProjections; ++i)
+        next.push_back(sums[i] + b.load(partials,
+                                        {run.row, split, b.i32(i), run.column},
+                                        run.length));
+      return next;
+    };
+    Vals zeros(numProjections, b.splat(b.f32(0), run.length));
+    emitEpilogue(run, b.fold(splits, zeros, addSplit));
+  });
+}
+
+void moe::emitKernels(HostFunction &host, FusedGemmOp op) {
+  GemmEmitter(host, op).emit();
+}

@@ -1,0 +1,8 @@
+moe_add_library(MoeDialect SOURCES
+  Moe/MoeDialect.cpp
+  Moe/MoeFusedOps.cpp
+  Moe/MoeOps.cpp
+  Moe/Schedule.cpp
+  Moe/Verifiers.cpp
+  Tile/TileDialect.cpp
+  Tile/TileOps.cpp)

@@ -1,0 +1,181 @@
+//===- MoeDialect.cpp - The dialect, its types and attributes -------------===//
+
+#include "MoeDialect/Moe/Moe.h"
+#include "MoeDialect/Moe/Schedule.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+
+#include "MoeDialect/Moe/MoeDialect.cpp.inc"
+#include "MoeDialect/Moe/MoeEnums.cpp.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "MoeDialect/Moe/MoeAttrs.cpp.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "MoeDialect/Moe/MoeTypes.cpp.inc"
+
+void MoeDialect::initialize() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "MoeDialect/Moe/MoeAttrs.cpp.inc"
+      >();
+  addTypes<
+#define GET_TYPEDEF_LIST
+#include "MoeDialect/Moe/MoeTypes.cpp.inc"
+      >();
+  addOperations<
+#define GET_OP_LIST
+#include "MoeDialect/Moe/MoeOps.cpp.inc"
+      >();
+}
+
+LogicalResult MoeDialect::verifyOperationAttribute(Operation *op,
+                                                   NamedAttribute attribute) {
+  StringRef name = attribute.getName();
+  if (name == kTargetAttrName) {
+    if (!isa<TargetAttr>(attribute.getValue()))
+      return op->emitError("expected moe.target to be a #moe.target");
+    return success();
+  }
+  bool isVersion = name == VersionAttrHelper::getNameStr();
+  bool isSize = name == WorkspaceBytesAttrHelper::getNameStr();
+  if (!isVersion && !isSize && name != MaxTokensAttrHelper::getNameStr())
+    return op->emitError("unknown attribute ") << name;
+
+  auto value = dyn_cast<IntegerAttr>(attribute.getValue());
+  int64_t least = isSize ? 0 : 1;
+  if (!value || !value.getType().isSignlessInteger(64) ||
+      value.getInt() < least)
+    return op->emitError("expected ")
+           << name << " to be an i64 of at least " << least;
+  if (isVersion && value.getInt() > kIrVersion)
+    return op->emitError("this IR has version ")
+           << value.getInt() << ", and this build reads up to " << kIrVersion;
+  return success();
+}
+
+TargetAttr moe::getTarget(Operation *op) {
+  auto module = dyn_cast<ModuleOp>(op);
+  if (!module)
+    module = op->getParentOfType<ModuleOp>();
+  return module->getAttrOfType<TargetAttr>(kTargetAttrName);
+}
+
+std::optional<int64_t> moe::getMaxTokens(Operation *function) {
+  MoeDialect::MaxTokensAttrHelper helper(function->getContext());
+  if (IntegerAttr value = helper.getAttr(function))
+    return value.getInt();
+  return std::nullopt;
+}
+
+void moe::setMaxTokens(Operation *function, int64_t maxTokens) {
+  MLIRContext *context = function->getContext();
+  MoeDialect::MaxTokensAttrHelper(context).setAttr(
+      function, Builder(context).getI64IntegerAttr(maxTokens));
+}
+
+//===----------------------------------------------------------------------===//
+// Types
+//===----------------------------------------------------------------------===//
+
+bool moe::hasTokenShape(Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  return tensor && tensor.getRank() == 2 && !tensor.getEncoding() &&
+         tensor.isDynamicDim(0) && tensor.getDimSize(1) >= 1 &&
+         tensor.getDimSize(1) <= kMaxWidth;
+}
+
+int64_t moe::getWidth(Type type) {
+  if (auto rows = dyn_cast<RowsType>(type))
+    return rows.getWidth();
+  return cast<RankedTensorType>(type).getDimSize(1);
+}
+
+Type moe::getElementType(Type type) {
+  if (auto rows = dyn_cast<RowsType>(type))
+    return rows.getElementType();
+  return cast<RankedTensorType>(type).getElementType();
+}
+
+Type RowsType::parse(AsmParser &parser) {
+  SMLoc location = parser.getCurrentLocation();
+  int64_t numGroups = 0;
+  SmallVector<int64_t> width;
+  Type elementType;
+  if (parser.parseLess() || parser.parseInteger(numGroups) ||
+      parser.parseComma() ||
+      parser.parseDimensionList(width, /*allowDynamic=*/false) ||
+      parser.parseType(elementType) || parser.parseGreater())
+    return {};
+  if (width.size() != 1) {
+    parser.emitError(location, "expected one width, as in <8, 64xbf16>");
+    return {};
+  }
+  return parser.getChecked<RowsType>(location, parser.getContext(), numGroups,
+                                     width[0], elementType);
+}
+
+void RowsType::print(AsmPrinter &printer) const {
+  printer << '<' << getNumGroups() << ", " << getWidth() << 'x'
+          << getElementType() << '>';
+}
+
+using ErrorEmitter = function_ref<InFlightDiagnostic()>;
+
+static LogicalResult verifyRange(ErrorEmitter emitError, StringRef what,
+                                 int64_t value, int64_t most) {
+  if (value >= 1 && value <= most)
+    return success();
+  return emitError() << "expected " << what << " (" << value
+                     << ") to be between 1 and " << most;
+}
+
+LogicalResult RowsType::verify(ErrorEmitter emitError, int64_t numGroups,
+                               int64_t width, Type elementType) {
+  if (!isa<BFloat16Type, Float16Type, Float32Type>(elementType))
+    return emitError() << "expected rows of bf16, f16 or f32, got "
+                       << elementType;
+  return success(
+      succeeded(verifyRange(emitError, "the number of groups", numGroups,
+                            kMaxExperts)) &&
+      succeeded(verifyRange(emitError, "the width", width, kMaxWidth)));
+}
+
+//===----------------------------------------------------------------------===//
+// Attributes
+//===----------------------------------------------------------------------===//
+
+LogicalResult TargetAttr::verify(ErrorEmitter emitError, DeviceKind,
+                                 int64_t processors, int64_t vectorBits) {
+  if (!llvm::is_contained({128, 256, 512}, vectorBits))
+    return emitError() << "expected vector_bits (" << vectorBits
+                       << ") to be 128, 256 or 512";
+  return verifyRange(emitError, "processors", processors, 1 << 16);
+}
+
+LogicalResult ScheduleAttr::verify(ErrorEmitter emitError, MatmulUnit unit,
+                                   int64_t rows, int64_t step, int64_t columns,
+                                   int64_t splits, int64_t depth,
+                                   int64_t stages, int64_t consumers) {
+  std::string violation =
+      Schedule{unit, rows, step, columns, splits, depth, stages, consumers}
+          .findViolation();
+  if (!violation.empty())
+    return emitError() << violation;
+  return success();
+}
+
+LogicalResult LayoutAttr::verify(ErrorEmitter emitError, int64_t rows,
+                                 int64_t depth, int64_t interleave) {
+  constexpr int64_t kMaxExtent = 1024;
+  return success(
+      succeeded(verifyRange(emitError, "rows", rows, kMaxExtent)) &&
+      succeeded(verifyRange(emitError, "depth", depth, kMaxExtent)) &&
+      succeeded(verifyRange(emitError, "interleave", interleave, rows)));
+}

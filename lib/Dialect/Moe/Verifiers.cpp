@@ -1,0 +1,144 @@
+//===- Verifiers.cpp - Rules that several moe ops share -------------------===//
+
+#include "Dialect/Moe/Verifiers.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+
+WeightOp moe::lookupWeight(Operation *user, Attribute name) {
+  return SymbolTable::lookupNearestSymbolFrom<WeightOp>(
+      user, cast<FlatSymbolRefAttr>(name));
+}
+
+Value moe::getPlanOf(Value rows) {
+  // Rows cannot be defined in a cycle inside a function, but they can at the
+  // top of a module, which is a graph region.
+  SmallPtrSet<Operation *, 4> seen;
+  Operation *op = rows.getDefiningOp();
+  while (isa_and_present<MapOp>(op) && op->getNumOperands() > 0 &&
+         seen.insert(op).second)
+    op = op->getOperand(0).getDefiningOp();
+  if (!op || !isa<RowsType>(rows.getType()))
+    return {};
+  if (auto dispatch = dyn_cast<DispatchOp>(op))
+    return dispatch.getPlan();
+  for (Value operand : op->getOperands())
+    if (isa<PlanType>(operand.getType()))
+      return operand;
+  return {};
+}
+
+std::optional<PlanShape> moe::getPlanShape(Value plan) {
+  if (auto dispatch = plan.getDefiningOp<DispatchOp>())
+    return PlanShape{dispatch.getRows().getType().getNumGroups(),
+                     getWidth(dispatch.getIds().getType())};
+  if (auto sort = plan.getDefiningOp<SortOp>())
+    return PlanShape{static_cast<int64_t>(sort.getNumGroups()),
+                     getWidth(sort.getIds().getType())};
+  return std::nullopt;
+}
+
+LogicalResult moe::verifyWeightUse(Operation *op, FlatSymbolRefAttr name,
+                                   ArrayRef<int64_t> shape) {
+  WeightOp weight = lookupWeight(op, name);
+  if (!weight)
+    return op->emitOpError("expected ") << name << " to name a moe.weight";
+  auto type = cast<RankedTensorType>(weight.getType());
+  if (type.getShape() != shape)
+    return op->emitOpError("expected ")
+           << name << " to be a " << type.clone(shape) << ", got " << type;
+  return success();
+}
+
+LogicalResult moe::verifyProductWeight(Operation *op, FlatSymbolRefAttr name,
+                                       Type input, Type result) {
+  SmallVector<int64_t> shape{getWidth(result), getWidth(input)};
+  if (auto rows = dyn_cast<RowsType>(result))
+    shape.insert(shape.begin(), rows.getNumGroups());
+  return verifyWeightUse(op, name, shape);
+}
+
+LogicalResult moe::verifyPlanFits(Operation *op, Value plan, RowsType type) {
+  std::optional<PlanShape> shape = getPlanShape(plan);
+  if (!shape)
+    return op->emitOpError(
+        "expected the plan to come from moe.dispatch or moe.sort");
+  if (shape->numGroups != type.getNumGroups())
+    return op->emitOpError("expected rows in the plan's ")
+           << shape->numGroups << " groups, got " << type;
+  return success();
+}
+
+LogicalResult moe::verifyOwnPlan(Operation *op, Value rows, Value plan) {
+  if (getPlanOf(rows) != plan)
+    return op->emitOpError("expected rows that were grouped by this plan");
+  return verifyPlanFits(op, plan, cast<RowsType>(rows.getType()));
+}
+
+LogicalResult moe::verifyRouting(Operation *op, Value routing, Value plan) {
+  std::optional<PlanShape> shape = getPlanShape(plan);
+  int64_t width = getWidth(routing.getType());
+  if (shape && shape->topK != width)
+    return op->emitOpError("expected a weight for each of the ")
+           << shape->topK << " choices, got " << width;
+  return success();
+}
+
+LogicalResult moe::verifySameWidth(Operation *op, Type input, Type result) {
+  if (getWidth(input) == getWidth(result))
+    return success();
+  return op->emitOpError("expected the result's width (")
+         << getWidth(result) << ") to be the input's (" << getWidth(input)
+         << ")";
+}
+
+LogicalResult moe::verifyElementwiseInputs(Operation *op, ValueRange inputs,
+                                           Type result, Value plan) {
+  for (Value input : inputs) {
+    Type type = input.getType();
+    if (isa<RowsType>(type) != isa<RowsType>(result))
+      return op->emitOpError("expected only tokens or only rows, got ")
+             << type << " and " << result;
+    if (getWidth(type) != 1 && failed(verifySameWidth(op, type, result)))
+      return failure();
+    if (plan && failed(verifyOwnPlan(op, input, plan)))
+      return failure();
+  }
+  return success();
+}
+
+static bool isSupportedScalarOp(Operation *op) {
+  auto isScalar = [](Type type) { return type.isF32() || type.isInteger(1); };
+  return isa<YieldOp, arith::ConstantOp, arith::AddFOp, arith::SubFOp,
+             arith::MulFOp, arith::DivFOp, arith::NegFOp, arith::MaximumFOp,
+             arith::MinimumFOp, arith::MaxNumFOp, arith::MinNumFOp,
+             arith::CmpFOp, arith::SelectOp, arith::AndIOp, arith::OrIOp,
+             arith::XOrIOp, math::AbsFOp, math::CeilOp, math::FloorOp,
+             math::CopySignOp, math::ErfOp, math::ExpOp, math::ExpM1Op,
+             math::FmaOp, math::LogOp, math::Log1pOp, math::RsqrtOp,
+             math::SqrtOp, math::TanhOp>(op) &&
+         llvm::all_of(op->getResultTypes(), isScalar);
+}
+
+LogicalResult moe::verifyScalarBody(Operation *op, Region &body,
+                                    size_t numArguments) {
+  if (body.getNumArguments() != numArguments ||
+      !llvm::all_of(body.getArgumentTypes(), llvm::IsaPred<Float32Type>))
+    return op->emitOpError("expected a body with ")
+           << numArguments << " f32 arguments";
+  for (Operation &inner : body.front()) {
+    if (isSupportedScalarOp(&inner))
+      continue;
+    InFlightDiagnostic diag =
+        inner.emitOpError("is not supported in a scalar body");
+    diag.attachNote() << "a body holds elementwise arithmetic on f32 and i1, "
+                         "exp, expm1, log, log1p, tanh, erf and square roots";
+    return diag;
+  }
+  if (!isa<YieldOp>(body.front().back()))
+    return op->emitOpError("expected the body to end with moe.yield");
+  return success();
+}

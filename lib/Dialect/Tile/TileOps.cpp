@@ -1,0 +1,206 @@
+//===- TileOps.cpp - Verifiers and syntax of the tile ops -----------------===//
+
+#include "MoeDialect/Tile/Tile.h"
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+using namespace mlir::tile;
+
+#define GET_OP_CLASSES
+#include "MoeDialect/Tile/TileOps.cpp.inc"
+
+LogicalResult tile::WeightOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  Operation *symbol = symbols.lookupNearestSymbolFrom(*this, getWeightAttr());
+  MemRefType expected;
+  if (auto packed = dyn_cast_if_present<moe::PackedWeightOp>(symbol)) {
+    // Symbol users verify in no fixed order, and the type needs a valid op.
+    if (failed(packed.verifySymbolUses(symbols)))
+      return failure();
+    expected = packed.getBufferType();
+  } else if (auto weight = dyn_cast_if_present<moe::WeightOp>(symbol)) {
+    auto type = cast<ShapedType>(weight.getType());
+    if (type.getRank() != 1)
+      return emitOpError("expected a matrix to be packed first");
+    expected = MemRefType::get(type.getShape(), type.getElementType());
+  } else {
+    return emitOpError("expected ") << getWeightAttr() << " to name a weight";
+  }
+  if (getType() != expected)
+    return emitOpError("expected type ") << expected << ", got " << getType();
+  return success();
+}
+
+LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  if (!isa_and_present<FunctionOpInterface>(
+          symbols.lookupNearestSymbolFrom(*this, getKernel())))
+    return emitOpError("expected ") << getKernel() << " to name a function";
+  return success();
+}
+
+//===----------------------------------------------------------------------===//
+// KernelOp and ForEachOp
+//===----------------------------------------------------------------------===//
+
+bool KernelOp::isSingleBlock() {
+  return !llvm::hasSingleElement(getOps<ForEachOp>());
+}
+
+MatmulOp KernelOp::getMatmul() {
+  for (ForEachOp phase : getOps<ForEachOp>())
+    for (MatmulOp matmul : phase.getOps<MatmulOp>())
+      return matmul;
+  return {};
+}
+
+LogicalResult KernelOp::verifyRegions() {
+  if (getOps<ForEachOp>().empty())
+    return emitOpError("expected at least one tile.for_each");
+  if (isSingleBlock() && getMatmul())
+    return emitOpError("expected a kernel with a product to have one phase");
+  if (!isSingleBlock() && !getOps<BufferOp>().empty())
+    return emitOpError("expected local buffers only with several phases");
+  for (Operation &op : getOps())
+    if (!isa<ForEachOp, BufferOp, LoadOp>(op) && !isMemoryEffectFree(&op))
+      return op.emitOpError("expected writes to be inside a tile.for_each");
+  return success();
+}
+
+ParseResult ForEachOp::parse(OpAsmParser &parser, OperationState &state) {
+  Builder &builder = parser.getBuilder();
+  OpAsmParser::Argument index;
+  index.type = builder.getI32Type();
+  OpAsmParser::UnresolvedOperand count;
+  int64_t maxCount = 0;
+  if (parser.parseArgument(index) || parser.parseLess() ||
+      parser.parseOperand(count) ||
+      parser.resolveOperand(count, index.type, state.operands) ||
+      parser.parseKeyword("max") || parser.parseInteger(maxCount) ||
+      parser.parseOptionalAttrDictWithKeyword(state.attributes))
+    return failure();
+  state.getOrAddProperties<Properties>().setMaxCount(
+      builder.getI64IntegerAttr(maxCount));
+  return parser.parseRegion(*state.addRegion(), index);
+}
+
+void ForEachOp::print(OpAsmPrinter &printer) {
+  printer << ' ' << getBody()->getArgument(0) << " < " << getCount() << " max "
+          << getMaxCount();
+  printer.printOptionalAttrDictWithKeyword((*this)->getAttrs(),
+                                           {getMaxCountAttrName()});
+  printer << ' ';
+  printer.printRegion(getRegion(), /*printEntryBlockArgs=*/false);
+}
+
+LogicalResult ForEachOp::verify() {
+  if (getBody()->getNumArguments() != 1 ||
+      !getBody()->getArgument(0).getType().isSignlessInteger(32))
+    return emitOpError("expected a body with one i32 argument");
+  // Workers step past the count before they compare with it.
+  constexpr uint64_t kMaxItems = 1U << 30;
+  if (getMaxCount() > kMaxItems) {
+    InFlightDiagnostic diag = emitError("expected at most ")
+                              << kMaxItems << " work items, got "
+                              << getMaxCount();
+    diag.attachNote() << "compile for fewer tokens";
+    return diag;
+  }
+  return success();
+}
+
+//===----------------------------------------------------------------------===//
+// Memory access
+//===----------------------------------------------------------------------===//
+
+template <typename AccessOp>
+static LogicalResult verifyAccess(AccessOp op) {
+  MemRefType buffer = op.getBuffer().getType();
+  if (buffer.getRank() == 0 || !buffer.getLayout().isIdentity() ||
+      llvm::any_of(buffer.getShape().drop_front(), ShapedType::isDynamic))
+    return op.emitOpError("expected a dense buffer that is dynamic in at most "
+                          "its first dimension, got ")
+           << buffer;
+  if (static_cast<int64_t>(op.getIndices().size()) != buffer.getRank())
+    return op.emitOpError("expected ")
+           << buffer.getRank() << " indices, got " << op.getIndices().size();
+  Type type = op.getValue().getType();
+  if (isa<FloatType>(getElementTypeOrSelf(type)) !=
+      isa<FloatType>(buffer.getElementType()))
+    return op.emitOpError("expected f32 values for a float buffer and i32 "
+                          "values for an i32 one, got ")
+           << type << " for " << buffer;
+  SmallVector<Value> controls(op.getIndices());
+  if (op.getMask())
+    controls.push_back(op.getMask());
+  for (Value control : controls)
+    if (isa<VectorType>(control.getType()) &&
+        failed(verifyCompatibleShape(control.getType(), type)))
+      return op.emitOpError("expected vector indices and masks as long as the "
+                            "value, got ")
+             << control.getType() << " for " << type;
+  if (isa<VectorType>(type) && !isScattered(op.getIndices()) &&
+      ShapedType::isDynamic(buffer.getShape().back()))
+    return op.emitOpError("expected a run to lie in a row of static width");
+  return success();
+}
+
+LogicalResult LoadOp::verify() { return verifyAccess(*this); }
+LogicalResult StoreOp::verify() { return verifyAccess(*this); }
+
+LogicalResult IncrementOp::verify() {
+  if (!isScattered(getIndices()))
+    return emitOpError("expected a vector index");
+  return verifyAccess(*this);
+}
+
+//===----------------------------------------------------------------------===//
+// MatmulOp
+//===----------------------------------------------------------------------===//
+
+static LogicalResult verifyWgmma(MatmulOp op) {
+  namespace hopper = moe::hopper;
+  MemRefType input = op.getInput().getType();
+  MemRefType weights = op.getWeights().getType();
+  if (input.getElementTypeBitWidth() != 16 ||
+      input.getElementType() != weights.getElementType() ||
+      op.getDepth() % 8 != 0)
+    return op.emitOpError("expected wgmma operands of one 16-bit type and a "
+                          "depth that is a multiple of 8, got ")
+           << input << " and " << weights;
+  if (weights.getDimSize(3) != hopper::kPanelRows ||
+      op.getBlockDepth() != hopper::kBlockDepth ||
+      op.getInterleave() != hopper::kInterleave)
+    return op.emitOpError(
+        "expected wgmma weights in blocks of 64 x 64, interleaved by 8");
+  return success();
+}
+
+LogicalResult MatmulOp::verify() {
+  if ((*this)->getNextNode())
+    return emitOpError("expected to be the last op of its work item");
+  TypeRange arguments = getBody()->getArgumentTypes();
+  if (arguments.size() < 2 || arguments.size() > 3 ||
+      !arguments[0].isSignlessInteger(32) ||
+      getSchedule().getColumns() % getNumProjections() != 0)
+    return emitOpError("expected a body that takes a row and 1 or 2 "
+                       "projections, which share the columns evenly");
+  Type product =
+      VectorType::get(getNumColumns(), Float32Type::get(getContext()));
+  for (Type type : arguments.drop_front())
+    if (type != product)
+      return emitOpError("expected products of type ")
+             << product << ", got " << type;
+  MemRefType weights = getWeights().getType();
+  if (weights.getRank() < 4 || weights.getRank() > 5 || !isa<FloatType>(weights.getElementType()) ||
+      getDepth() < 1 ||
+      weights.getDimSize(2) * getBlockDepth() < getDepth())
+    return emitOpError("expected packed weights as deep as the input, got ")
+           << weights << " for " << getInput().getType();
+  int64_t splits = getSchedule().getSplits();
+  if ((splits - 1) * getSplitDepth() >= getDepth())
+    return emitOpError("expected each of the ")
+           << splits << " splits to get part of the depth " << getDepth();
+  if (getSchedule().getUnit() == moe::MatmulUnit::Wgmma)
+    return verifyWgmma(*this);
+  return success();
+}

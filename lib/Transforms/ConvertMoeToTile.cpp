@@ -1,0 +1,80 @@
+//===- ConvertMoeToTile.cpp - Scheduled ops to kernels over buffers -------===//
+
+#include "Codegen/Kernels/Kernels.h"
+#include "MoeDialect/Transforms/Passes.h"
+#include "Transforms/Layer.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::moe {
+#define GEN_PASS_DEF_CONVERTMOETOTILE
+#include "MoeDialect/Transforms/Passes.h.inc"
+} // namespace mlir::moe
+
+using namespace mlir;
+using namespace mlir::moe;
+
+static LogicalResult verifyScheduled(Operation *op) {
+  if (isa<LinearOp, DispatchOp, ExpertGemmOp, CombineOp>(op))
+    return op->emitOpError("must be fused first; run moe-fuse");
+  if (auto sort = dyn_cast<SortOp>(op); sort && !sort.getTileRows())
+    return op->emitOpError("has no tile_rows; run moe-select-schedule");
+  auto gemm = dyn_cast<FusedGemmOp>(op);
+  if (!gemm)
+    return success();
+  if (!gemm.getSchedule() || !gemm.getPacked())
+    return op->emitOpError("needs a schedule and packed weights; run "
+                           "moe-select-schedule and moe-pack-weights");
+  ScheduleAttr schedule = gemm.getScheduleAttr();
+  if (schedule.getColumns() % static_cast<int64_t>(gemm.getWeights().size()))
+    return op->emitOpError("expected its projections to share the columns "
+                           "evenly");
+  auto sort = gemm.getPlan() ? gemm.getPlan().getDefiningOp<SortOp>() : nullptr;
+  if (sort && sort.getTileRowsAttr().getInt() != schedule.getRows())
+    return op->emitOpError("expected the schedule's rows (")
+           << schedule.getRows() << ") to be the plan's tile_rows ("
+           << sort.getTileRowsAttr().getInt() << ")";
+  return success();
+}
+
+static LogicalResult convertFunction(func::FuncOp source) {
+  if (failed(verifyLayerFunction(source)))
+    return failure();
+  if (!getMaxTokens(source))
+    return source.emitError("expected moe.max_tokens; run moe-select-schedule");
+  for (Operation &op : source.front())
+    if (failed(verifyScheduled(&op)))
+      return failure();
+
+  auto toBuffer = [](Type type) {
+    return MemRefType::get({ShapedType::kDynamic, getWidth(type)},
+                           getElementType(type));
+  };
+  OpBuilder b(source);
+  auto function = func::FuncOp::create(
+      b, source.getLoc(), source.getName(),
+      b.getFunctionType({b.getI32Type(), toBuffer(source.getArgumentTypes()[0]),
+                         toBuffer(source.getResultTypes()[0])},
+                        {}));
+  function->setDiscardableAttrs(source->getDiscardableAttrDictionary());
+
+  HostFunction host(source, function);
+  for (Operation &op : source.front()) {
+    host.builder().setLoc(op.getLoc());
+    llvm::TypeSwitch<Operation *>(&op)
+        .Case<RouteOp, SortOp, FusedGemmOp, FusedCombineOp, GatherOp, MapOp>(
+            [&](auto concrete) { emitKernels(host, concrete); });
+  }
+  func::ReturnOp::create(host.builder());
+  source.erase();
+  return success();
+}
+
+namespace {
+struct ConvertMoeToTile : moe::impl::ConvertMoeToTileBase<ConvertMoeToTile> {
+  void runOnOperation() override {
+    for (auto source : llvm::to_vector(getOperation().getOps<func::FuncOp>()))
+      if (failed(convertFunction(source)))
+        return signalPassFailure();
+  }
+};
+} // namespace

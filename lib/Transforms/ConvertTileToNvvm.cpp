@@ -1,0 +1,93 @@
+//===- ConvertTileToNvvm.cpp - Kernels to functions for a GPU -------------===//
+
+#include "Codegen/Gpu/WarpLowering.h"
+#include "Codegen/Hopper/HopperLowering.h"
+#include "MoeDialect/Transforms/Passes.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+namespace mlir::moe {
+#define GEN_PASS_DEF_CONVERTTILETONVVM
+#include "MoeDialect/Transforms/Passes.h.inc"
+} // namespace mlir::moe
+
+using namespace mlir;
+using namespace mlir::moe;
+
+static gpu::GPUModuleOp createKernelModule(ModuleOp module) {
+  OpBuilder b(module.getContext());
+  auto kernels = gpu::GPUModuleOp::create(b, module.getLoc(), "kernels");
+  SymbolTable(module).insert(kernels);
+  b.setInsertionPointToStart(kernels.getBody());
+  // The 128-byte swizzle repeats every 1024 bytes of address.
+  LLVM::GlobalOp::create(
+      b, module.getLoc(), LLVM::LLVMArrayType::get(b.getI8Type(), 0),
+      /*isConstant=*/false, LLVM::Linkage::External, kSharedMemoryName,
+      Attribute(), /*alignment=*/1024,
+      static_cast<unsigned>(NVVM::NVVMMemorySpace::Shared));
+  return kernels;
+}
+
+/// Replaces exp and division with the special function unit's, which are good
+/// to a few units in the last place and have no slow path.
+static void useSpecialFunctions(Operation *op) {
+  if (!isa<math::ExpOp, arith::DivFOp>(op))
+    return;
+  KernelBuilder b(op);
+  Vals operands = b.wrap(op->getOperands());
+  auto call = [&](StringRef name, ArrayRef<Val> arguments) {
+    return b.wrap(LLVM::CallIntrinsicOp::create(b, b.getF32Type(),
+                                                b.getStringAttr(name),
+                                                toValues(arguments))
+                      .getResult(0));
+  };
+  Vals elements;
+  for (int64_t i = 0; i < std::max<int64_t>(operands[0].length(), 1); ++i)
+    elements.push_back(
+        isa<math::ExpOp>(op)
+            ? call("llvm.nvvm.ex2.approx.ftz.f32",
+                   operands[0][i] * llvm::numbers::log2e)
+            : call("llvm.nvvm.div.full.ftz", {operands[0][i], operands[1][i]}));
+  op->getResult(0).replaceAllUsesWith(operands[0].length() ? b.pack(elements)
+                                                           : elements[0]);
+  op->erase();
+}
+
+static LogicalResult lowerKernels(ModuleOp module) {
+  TargetAttr target = getTarget(module);
+  if (!target || target.getKind() == DeviceKind::Cpu)
+    return emitError(module.getLoc(), "expected a GPU as the moe.target");
+
+  SmallVector<tile::KernelOp> kernels = collectKernels(module);
+  DenseSet<Operation *> early;
+  for (tile::KernelOp kernel : kernels) {
+    tile::MatmulOp matmul = kernel.getMatmul();
+    if (!matmul)
+      continue;
+    if (matmul.getSchedule().getUnit() != MatmulUnit::Wgmma)
+      return matmul.emitOpError("must be expanded first; run moe-expand-matmul");
+    if (target.getKind() != DeviceKind::Hopper)
+      return matmul.emitOpError("needs the target sm_90a for wgmma");
+    if (canFetchWeightsEarly(kernel))
+      early.insert(kernel);
+  }
+
+  gpu::GPUModuleOp container = createKernelModule(module);
+  KernelTable table(container);
+  for (tile::KernelOp kernel : kernels)
+    if (failed(kernel.getMatmul() ? lowerToHopper(kernel, table, target,
+                                                  early.contains(kernel))
+                                  : lowerToWarps(kernel, table, target)))
+      return failure();
+  container.walk(useSpecialFunctions);
+  return success();
+}
+
+namespace {
+struct ConvertTileToNvvm : moe::impl::ConvertTileToNvvmBase<ConvertTileToNvvm> {
+  void runOnOperation() override {
+    if (failed(lowerKernels(getOperation())))
+      signalPassFailure();
+  }
+};
+} // namespace

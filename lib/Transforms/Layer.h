@@ -1,0 +1,20 @@
+//===- Layer.h - What passes expect of a layer ------------------*- C++ -*-===//
+
+#ifndef TRANSFORMS_LAYER_H
+#define TRANSFORMS_LAYER_H
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/BuiltinOps.h"
+
+namespace mlir::moe {
+
+/// `function` maps one tensor of tokens to another, with moe ops alone.
+LogicalResult verifyLayerFunction(func::FuncOp function);
+
+/// The module's one function, verified so; null after a diagnostic. Beside it
+/// the module may hold only weights.
+func::FuncOp findLayerFunction(ModuleOp module);
+
+} // namespace mlir::moe
+
+#endif // TRANSFORMS_LAYER_H

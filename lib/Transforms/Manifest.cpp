@@ -1,0 +1,98 @@
+//===- Manifest.cpp - What a module tells the runtime ---------------------===//
+
+#include "Transforms/Manifest.h"
+
+#include "MoeRuntime/ModuleAbi.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/JSON.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+namespace json = llvm::json;
+
+static std::string toString(Type type) { return llvm::formatv("{0}", type); }
+
+static json::Object describeTokens(Type type) {
+  auto buffer = cast<MemRefType>(type);
+  return json::Object{{"type", toString(buffer.getElementType())},
+                      {"width", buffer.getDimSize(1)}};
+}
+
+static json::Object describeWeight(tile::WeightOp use) {
+  auto packed = SymbolTable::lookupNearestSymbolFrom<PackedWeightOp>(
+      use, use.getWeightAttr());
+  SmallVector<Attribute> names{use.getWeightAttr()};
+  if (packed)
+    names = llvm::to_vector(packed.getWeights());
+
+  json::Array sources;
+  for (Attribute name : names) {
+    WeightOp weight = lookupWeight(use, name);
+    sources.push_back(json::Object{{"name", json::fixUTF8(weight.getSourceName())},
+                                   {"part", weight.getPart().value_or(0)},
+                                   {"parts", weight.getParts().value_or(1)}});
+  }
+  auto type = cast<ShapedType>(lookupWeight(use, names[0]).getType());
+  json::Object result{{"type", toString(type.getElementType())},
+                      {"shape", json::Array(type.getShape())},
+                      {"sources", std::move(sources)}};
+  if (packed) {
+    LayoutAttr layout = packed.getLayout();
+    result["layout"] = json::Object{{"rows", layout.getRows()},
+                                    {"depth", layout.getDepth()},
+                                    {"interleave", layout.getInterleave()}};
+  }
+  return result;
+}
+
+static json::Object describeLaunch(tile::LaunchOp launch) {
+  json::Object result{{"label", json::fixUTF8(launch.getLabel())}};
+  ScheduleAttr s = launch.getScheduleAttr();
+  if (!s)
+    return result;
+  std::string fields =
+      llvm::formatv("rows={0} step={1} columns={2} splits={3}", s.getRows(),
+                    s.getStep(), s.getColumns(), s.getSplits());
+  if (s.getUnit() == MatmulUnit::Wgmma)
+    fields += llvm::formatv(" depth={0} stages={1} consumers={2}", s.getDepth(),
+                            s.getStages(), s.getConsumers());
+  result["unit"] = stringifyMatmulUnit(s.getUnit());
+  result["schedule"] = fields;
+  return result;
+}
+
+static json::Object describeVariant(func::FuncOp variant) {
+  json::Array launches;
+  for (tile::LaunchOp launch : variant.getOps<tile::LaunchOp>())
+    launches.push_back(describeLaunch(launch));
+  MoeDialect::WorkspaceBytesAttrHelper workspace(variant.getContext());
+  return json::Object{{"max_tokens", getMaxTokens(variant).value_or(0)},
+                      {"workspace_bytes", workspace.getAttr(variant).getInt()},
+                      {"launches", std::move(launches)}};
+}
+
+std::string moe::writeManifest(const ModuleIndex &index) {
+  json::Array variants;
+  for (func::FuncOp variant : index.variants)
+    variants.push_back(describeVariant(variant));
+  json::Array weights;
+  for (auto [name, use] : index.weights)
+    weights.push_back(describeWeight(use));
+  json::Array kernels;
+  for (auto [name, launch] : index.gpuKernels)
+    kernels.push_back(
+        json::Object{{"name", launch.getKernel().getLeafReference().getValue()},
+                     {"threads", launch.getThreads()},
+                     {"shared_bytes", launch.getSharedBytes()}});
+
+  func::FuncOp first = index.variants.front();
+  json::Value manifest = json::Object{
+      {"version", moert::kModuleVersion},
+      {"target", stringifyDeviceKind(getTarget(first).getKind())},
+      {"input", describeTokens(first.getArgumentTypes()[1])},
+      {"output", describeTokens(first.getArgumentTypes()[2])},
+      {"weights", std::move(weights)},
+      {"gpu_kernels", std::move(kernels)},
+      {"variants", std::move(variants)}};
+  return llvm::formatv("{0}", manifest);
+}

@@ -1,0 +1,51 @@
+//===- PackWeights.cpp - Layouts for the weights of products --------------===//
+
+#include "MoeDialect/Moe/Schedule.h"
+#include "MoeDialect/Transforms/Passes.h"
+
+namespace mlir::moe {
+#define GEN_PASS_DEF_MOEPACKWEIGHTS
+#include "MoeDialect/Transforms/Passes.h.inc"
+} // namespace mlir::moe
+
+using namespace mlir;
+using namespace mlir::moe;
+
+/// Either layout makes what a work item reads one stream of memory.
+static LayoutAttr chooseLayout(FusedGemmOp op) {
+  ScheduleAttr schedule = op.getScheduleAttr();
+  if (schedule.getUnit() == MatmulUnit::Wgmma)
+    return LayoutAttr::get(op.getContext(), hopper::kPanelRows,
+                           hopper::kBlockDepth, hopper::kInterleave);
+  auto numProjections = static_cast<int64_t>(op.getWeights().size());
+  return LayoutAttr::get(
+      op.getContext(), schedule.getColumns(), int64_t{1},
+      llvm::divideCeilSigned(schedule.getColumns(), numProjections));
+}
+
+namespace {
+struct PackWeights : moe::impl::MoePackWeightsBase<PackWeights> {
+  void runOnOperation() override {
+    SymbolTable symbols(getOperation());
+    DenseMap<std::pair<Attribute, Attribute>, PackedWeightOp> made;
+    WalkResult result = getOperation().walk([&](FusedGemmOp op) -> WalkResult {
+      if (!op.getSchedule())
+        return op.emitOpError("has no schedule; run moe-select-schedule");
+      LayoutAttr layout = chooseLayout(op);
+      PackedWeightOp &packed = made[{op.getWeights(), layout}];
+      if (!packed) {
+        OpBuilder b(&getContext());
+        packed = PackedWeightOp::create(
+            b, op.getLoc(), op.getLabel() + ".packed", op.getWeights(), layout);
+        symbols.insert(
+            packed,
+            getOperation().getBody()->findAncestorOpInBlock(*op)->getIterator());
+      }
+      op.setPacked(packed.getSymName());
+      return WalkResult::advance();
+    });
+    if (result.wasInterrupted())
+      signalPassFailure();
+  }
+};
+} // namespace

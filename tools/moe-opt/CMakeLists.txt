@@ -1,0 +1,1 @@
+moe_add_tool(moe-opt SOURCES moe-opt.cpp LINK MoeTransforms)
