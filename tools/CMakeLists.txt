@@ -1,1 +1,2 @@
 add_subdirectory(moe-opt)
+add_subdirectory(moe-run)

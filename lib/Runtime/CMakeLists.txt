@@ -1,3 +1,14 @@
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/Host/CMakeLists.txt)
+# The runtime links neither LLVM nor CUDA.
 add_subdirectory(Host)
-endif()
+
+add_library(MoeRuntime STATIC
+  CpuCeilings.cpp
+  CpuDevice.cpp
+  Cuda/CudaDevice.cpp
+  Cuda/CudaExecutor.cpp
+  Cuda/Libraries.cpp
+  Executor.cpp
+  Manifest.cpp
+  Weights.cpp)
+target_include_directories(MoeRuntime PRIVATE ${PROJECT_SOURCE_DIR}/lib)
+target_link_libraries(MoeRuntime PUBLIC MoeRuntimeHost ${CMAKE_DL_LIBS})

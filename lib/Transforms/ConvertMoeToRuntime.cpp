@@ -186,7 +186,7 @@ static LogicalResult convertModule(ModuleOp module) {
       return failure();
   if (index.variants.empty())
     return emitError(module.getLoc(), "expected at least one host function");
-  llvm::stable_sort(index.variants, [](func::FuncOp a, func::FuncOp b) {
+  llvm::sort(index.variants, [](func::FuncOp a, func::FuncOp b) {
     return getMaxTokens(a) < getMaxTokens(b);
   });
 

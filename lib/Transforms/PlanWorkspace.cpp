@@ -59,8 +59,8 @@ static SmallVector<Interval> findIntervals(Block &block) {
 /// Places the largest first, each in the lowest gap that fits. Returns the size
 /// of the workspace.
 static int64_t place(MutableArrayRef<Interval> intervals) {
-  llvm::stable_sort(intervals, [](const Interval &a, const Interval &b) {
-    return a.bytes > b.bytes;
+  llvm::sort(intervals, [](const Interval &a, const Interval &b) {
+    return a.bytes != b.bytes ? a.bytes > b.bytes : a.buffer->isBeforeInBlock(b.buffer);
   });
   int64_t total = 0;
   for (auto [index, interval] : llvm::enumerate(intervals)) {

@@ -18,7 +18,7 @@ BACKENDS = {
     "cpu": ["--target", "cpu"],
     # The kernel-level IR of the Hopper and of the plain GPU schedules, run on the CPU.
     "emulated": ["--target", "sm_90a", "--emulate"],
-    "emulated-plain": ["--target", "cuda", "--emulate"],
+    "emulated-plain": ["--target", "sm_75", "--emulate"],
     "cuda": ["--target", "cuda"],
 }
 

@@ -27,7 +27,8 @@ def MoeSelectSchedule : Pass<"moe-select-schedule", "::mlir::ModuleOp"> {
     `#moe.schedule` from a cost model, and the module a `moe.target`.
 
     `force` overrides fields, as in `rows=64 columns=128 down.stages=3`. A
-    field applies to the product that it names, or else to all expert products.
+    field applies to the product that it names, or else to all expert products;
+    a later one wins.
   }];
   let options = [
     Option<"target", "target", "std::string", "\"cpu\"",

@@ -13,10 +13,6 @@ LogicalResult moe::parseOverrides(StringRef text, Operation *layer,
   auto products = llvm::to_vector(layer->getRegion(0).getOps<FusedGemmOp>());
   SmallVector<StringRef> entries;
   llvm::SplitString(text, entries, " ,");
-  // A field for one product wins over the same field for all.
-  llvm::stable_sort(entries, [](StringRef a, StringRef b) {
-    return !a.contains('.') && b.contains('.');
-  });
   for (StringRef entry : entries) {
     auto refuse = [&] {
       return emitError(UnknownLoc::get(layer->getContext()), "cannot force '")

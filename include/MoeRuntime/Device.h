@@ -1,0 +1,105 @@
+//===- Device.h - Where a compiled layer runs -------------------*- C++ -*-===//
+
+#ifndef MOERUNTIME_DEVICE_H
+#define MOERUNTIME_DEVICE_H
+
+#include "MoeRuntime/Manifest.h"
+#include "MoeRuntime/ModuleAbi.h"
+
+#include <functional>
+#include <limits>
+
+namespace moert {
+
+/// A compiled layer whose host code is in memory.
+struct Module {
+  Manifest manifest;
+  Forward forward = nullptr;
+  /// The GPU kernels. The driver compiles the PTX if there is no cubin, or if
+  /// it cannot load it.
+  std::string ptx;
+  std::string cubin;
+};
+
+/// Device memory, aligned to 256 bytes. It must not outlive its device.
+using Buffer = std::unique_ptr<void, std::function<void(void *)>>;
+
+struct ForwardArguments {
+  int64_t numTokens = 0;
+  /// Packed, distinct and aligned to 16 bytes.
+  const void *input = nullptr;
+  void *output = nullptr;
+  /// May hold garbage, and may serve other layers between forwards.
+  void *workspace = nullptr;
+  void *const *weights = nullptr;
+  /// Stops after this many kernels, which is how each one's time is measured.
+  int64_t maxLaunches = std::numeric_limits<int64_t>::max();
+};
+
+/// A module that is ready to run on a device.
+class Executor {
+public:
+  explicit Executor(const Module &module) : module(module) {}
+  virtual ~Executor() = default;
+
+  /// Allocates nothing. On a GPU it enqueues the kernels and does not wait.
+  Status forward(const ForwardArguments &arguments);
+
+protected:
+  /// Runs the module's host code, for arguments that have been checked.
+  virtual Status run(const ForwardArguments &arguments) = 0;
+
+  const Module &module;
+};
+
+/// Runs recorded forwards, waits for them, and returns their microseconds.
+using Replay = std::function<Result<double>()>;
+
+/// The rates that bound any implementation of a layer.
+struct Ceilings {
+  double bytesPerSecond;
+  double flopsPerSecond;
+};
+
+struct DeviceInfo {
+  std::string name;
+  int32_t processors = 0;
+  /// Such as 90 for Hopper; 0 for a CPU.
+  int32_t computeCapability = 0;
+};
+
+/// Operations take effect in the order of their calls.
+class Device {
+public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo &getInfo() const = 0;
+  virtual Result<Ceilings> getCeilings(bool tensorCores) = 0;
+
+  /// `purpose` is for the error, which also gives the amount.
+  virtual Result<Buffer> allocate(size_t bytes, const std::string &purpose) = 0;
+  /// Safe to call from several threads.
+  virtual Status upload(void *to, const void *from, size_t bytes) = 0;
+  /// Waits for earlier forwards, and reports their faults.
+  virtual Status download(void *to, const void *from, size_t bytes) = 0;
+  virtual Status fill(void *to, uint8_t value, size_t bytes) = 0;
+
+  /// Does all slow work. `module` must outlive the result.
+  virtual Result<std::unique_ptr<Executor>> load(const Module &module) = 0;
+
+  /// Records the forwards that `body` makes: on a GPU, as a CUDA graph.
+  virtual Result<Replay> record(std::function<Status()> body) = 0;
+};
+
+std::unique_ptr<Device> openCpu();
+
+/// Opens the first visible GPU. Loads the driver, so nothing links against it.
+Result<std::unique_ptr<Device>> openGpu();
+
+/// The versions of the CUDA driver and of NCCL, or why they cannot be loaded.
+Result<std::string> getCudaVersion();
+Result<std::string> getNcclVersion();
+
+} // namespace moert
+
+#endif // MOERUNTIME_DEVICE_H

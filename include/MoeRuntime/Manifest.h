@@ -1,0 +1,90 @@
+//===- Manifest.h - What a compiled module needs ----------------*- C++ -*-===//
+
+#ifndef MOERUNTIME_MANIFEST_H
+#define MOERUNTIME_MANIFEST_H
+
+#include "MoeRuntime/TensorSource.h"
+
+namespace moert {
+
+/// How to make one of a module's weights from a checkpoint. The fields mean
+/// what they do on `moe.weight` and in `#moe.layout`.
+struct WeightRecipe {
+  struct Source {
+    std::string name;
+    int64_t part;
+    int64_t parts;
+
+    bool operator==(const Source &other) const {
+      return name == other.name && part == other.part && parts == other.parts;
+    }
+  };
+  struct Layout {
+    int64_t rows;
+    int64_t depth;
+    int64_t interleave;
+
+    bool operator==(const Layout &other) const {
+      return rows == other.rows && depth == other.depth && interleave == other.interleave;
+    }
+  };
+
+  DType type;
+  /// The shape of each projection: a vector, a matrix or one for each expert.
+  Shape shape;
+  /// One for each projection.
+  std::vector<Source> sources;
+  /// Absent for a vector.
+  std::optional<Layout> layout;
+
+  bool operator==(const WeightRecipe &other) const {
+    return type == other.type && shape == other.shape && sources == other.sources && layout == other.layout;
+  }
+};
+
+struct Manifest {
+  struct Tokens {
+    DType type;
+    int64_t width;
+
+    size_t getBytes(int64_t count) const { return count * width * sizeOf(type); }
+  };
+  struct GpuKernel {
+    std::string name;
+    int32_t threads;
+    int32_t sharedBytes;
+  };
+  /// `unit` and `schedule` are empty unless it is a product.
+  struct Launch {
+    std::string label;
+    std::string unit;
+    std::string schedule;
+  };
+  struct Variant {
+    int64_t maxTokens;
+    int64_t workspaceBytes;
+    std::vector<Launch> launches;
+  };
+
+  /// What the schedules were chosen for: "cpu", "gpu" or "sm_90a".
+  std::string target;
+  Tokens input;
+  Tokens output;
+  std::vector<WeightRecipe> weights;
+  /// Empty if the kernels run on the CPU.
+  std::vector<GpuKernel> gpuKernels;
+  /// By increasing `maxTokens`.
+  std::vector<Variant> variants;
+
+  /// Reads the text that the compiler wrote into a module.
+  static Result<Manifest> parse(std::string_view text);
+
+  /// The variant that `numTokens` runs; null if that is too many.
+  const Variant *findVariant(int64_t numTokens) const;
+  /// The workspace that serves every variant.
+  int64_t getWorkspaceBytes() const;
+};
+
+} // namespace moert
+
+#endif // MOERUNTIME_MANIFEST_H

@@ -1,0 +1,24 @@
+//===- Weights.h - From a checkpoint to a device ----------------*- C++ -*-===//
+
+#ifndef MOERUNTIME_WEIGHTS_H
+#define MOERUNTIME_WEIGHTS_H
+
+#include "MoeRuntime/Device.h"
+
+namespace moert {
+
+struct Weights {
+  Buffer memory;
+  size_t bytes = 0;
+  /// One for each recipe.
+  std::vector<void *> pointers;
+};
+
+/// Applies `recipes`. Checks every tensor before it allocates, and holds only a
+/// few panels on the host at a time.
+Result<Weights> loadWeights(const std::vector<WeightRecipe> &recipes,
+                            const TensorSource &source, Device &device);
+
+} // namespace moert
+
+#endif // MOERUNTIME_WEIGHTS_H

@@ -1,0 +1,6 @@
+moe_add_library(MoeDriver SOURCES
+  Compiler.cpp
+  Jit.cpp
+  Llvm.cpp
+  Ptx.cpp
+  LINK MoeTransforms MoeRuntime)

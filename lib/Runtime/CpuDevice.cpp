@@ -1,0 +1,123 @@
+//===- CpuDevice.cpp - Running on the host's cores ------------------------===//
+
+#include "MoeRuntime/Device.h"
+#include "MoeRuntime/ThreadPool.h"
+#include "Runtime/CpuCeilings.h"
+
+#include <chrono>
+#include <cstring>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+using namespace moert;
+
+namespace {
+
+struct CpuCalls : RuntimeCalls {
+  int64_t launchesLeft;
+};
+
+struct Launch {
+  CpuKernel kernel;
+  void **arguments;
+  alignas(64) int32_t nextItem = 0;
+};
+
+class CpuExecutor : public Executor {
+public:
+  using Executor::Executor;
+
+private:
+  static void launch(RuntimeCalls *calls, CpuKernel kernel, int32_t maxWorkers,
+                     void **arguments) {
+    if (static_cast<CpuCalls *>(calls)->launchesLeft-- <= 0)
+      return;
+    Launch state{kernel, arguments};
+    auto work = [](void *context) {
+      auto *shared = static_cast<Launch *>(context);
+      shared->kernel(shared->arguments, &shared->nextItem);
+    };
+    runOnWorkers(maxWorkers, work, &state);
+  }
+
+  Status run(const ForwardArguments &a) override {
+    CpuCalls calls{{launch, nullptr, nullptr}, a.maxLaunches};
+    module.forward(&calls, static_cast<int32_t>(a.numTokens), a.input, a.output,
+                   a.workspace, a.weights);
+    return {};
+  }
+};
+
+class CpuDevice : public Device {
+public:
+  const DeviceInfo &getInfo() const override { return info; }
+  Result<Ceilings> getCeilings(bool) override {
+    return measureCpuCeilings(*this);
+  }
+
+  Result<Buffer> allocate(size_t bytes, const std::string &purpose) override;
+
+  Status upload(void *to, const void *from, size_t bytes) override {
+    if (bytes > 0)
+      std::memcpy(to, from, bytes);
+    return {};
+  }
+  Status download(void *to, const void *from, size_t bytes) override {
+    return upload(to, from, bytes);
+  }
+  Status fill(void *to, uint8_t value, size_t bytes) override {
+    std::memset(to, value, bytes);
+    return {};
+  }
+
+  Result<std::unique_ptr<Executor>> load(const Module &module) override {
+    if (!module.manifest.gpuKernels.empty())
+      return fail("the module was compiled for a GPU");
+    return std::make_unique<CpuExecutor>(module);
+  }
+
+  Result<Replay> record(std::function<Status()> body) override {
+    return Replay([body = std::move(body)]() -> Result<double> {
+      auto start = std::chrono::steady_clock::now();
+      MOE_TRY(body());
+      auto time = std::chrono::steady_clock::now() - start;
+      return std::chrono::duration<double, std::micro>(time).count();
+    });
+  }
+
+private:
+  DeviceInfo info{"CPU", getNumWorkers(), 0};
+};
+
+} // namespace
+
+/// A buffer ends at a page that cannot be touched, so a kernel that runs past
+/// it faults at once.
+Result<Buffer> CpuDevice::allocate(size_t bytes, const std::string &purpose) {
+  constexpr size_t kAlignment = 256;
+  auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  size_t used = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  size_t usable = (used + page - 1) / page * page;
+
+  // The kernel grants mappings that it cannot back, and kills the process
+  // later.
+  struct sysinfo system{};
+  sysinfo(&system);
+  size_t installed = (system.totalram + system.totalswap) * system.mem_unit;
+  void *base = bytes > installed
+                   ? MAP_FAILED
+                   : mmap(nullptr, usable + page, PROT_READ | PROT_WRITE,
+                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED)
+    return fail("not enough host memory for ", purpose, ": ", bytes >> 20,
+                " MiB are needed, and the host has ", installed >> 20, " MiB");
+  char *end = static_cast<char *>(base) + usable;
+  mprotect(end, page, PROT_NONE);
+  madvise(base, usable, MADV_HUGEPAGE);
+  return Buffer(end - used, [=](void *) { munmap(base, usable + page); });
+}
+
+std::unique_ptr<Device> moert::openCpu() {
+  return std::make_unique<CpuDevice>();
+}

@@ -1,0 +1,129 @@
+//===- CudaExecutor.cpp - Launching a module's kernels --------------------===//
+
+#include "Runtime/Cuda/Driver.h"
+
+using namespace moert;
+using namespace moert::cuda;
+
+namespace {
+
+class CudaExecutor : public Executor {
+public:
+  CudaExecutor(const Driver &driver, const Module &module, Handle stream)
+      : Executor(module), driver(driver), stream(stream),
+        launchesEarly(module.manifest.target == "sm_90a") {}
+  ~CudaExecutor() override {
+    if (image)
+      driver.unloadModule(image);
+  }
+
+  Status load();
+
+private:
+  struct Calls : RuntimeCalls {
+    CudaExecutor *self;
+    int64_t launchesLeft;
+    Status status;
+  };
+
+  static void launch(RuntimeCalls *base, int32_t kernel, int32_t blocks,
+                     void **arguments);
+  static void encodeTensorMap(RuntimeCalls *base, void *map, void *buffer,
+                              const int64_t *sizes);
+
+  Status run(const ForwardArguments &a) override {
+    Calls calls{{nullptr, launch, encodeTensorMap}, this, a.maxLaunches, {}};
+    module.forward(&calls, static_cast<int32_t>(a.numTokens), a.input, a.output,
+                   a.workspace, a.weights);
+    return calls.status;
+  }
+
+  const Driver &driver;
+  Handle stream;
+  /// Hopper kernels wait for their predecessor themselves.
+  bool launchesEarly;
+  Handle image = nullptr;
+  std::vector<Handle> functions;
+};
+
+} // namespace
+
+Status CudaExecutor::load() {
+  // An assembler that is newer than the driver makes cubins that it refuses.
+  if (module.cubin.empty() || driver.loadModule(&image, module.cubin.data()) != 0)
+    MOE_TRY(driver.check(driver.loadModule(&image, module.ptx.c_str()),
+                         "loading the kernels"));
+  constexpr int kMaxDynamicSharedBytes = 8;
+  constexpr int kPreferredSharedPercent = 9;
+  for (const Manifest::GpuKernel &kernel : module.manifest.gpuKernels) {
+    Handle &function = functions.emplace_back();
+    std::string doing = "preparing " + kernel.name;
+    MOE_TRY(driver.check(driver.getFunction(&function, image, kernel.name.c_str()),
+                         doing));
+    MOE_TRY(driver.check(driver.setFunctionAttribute(
+                             function, kMaxDynamicSharedBytes, kernel.sharedBytes),
+                         doing));
+    // Kernels share a multiprocessor only if they split its cache alike.
+    if (launchesEarly)
+      MOE_TRY(driver.check(
+          driver.setFunctionAttribute(function, kPreferredSharedPercent, 100),
+          doing));
+  }
+  return {};
+}
+
+void CudaExecutor::launch(RuntimeCalls *base, int32_t kernel, int32_t blocks,
+                          void **arguments) {
+  auto &calls = *static_cast<Calls *>(base);
+  if (!calls.status.ok() || calls.launchesLeft-- <= 0)
+    return;
+  CudaExecutor &self = *calls.self;
+  const Manifest::GpuKernel &info = self.module.manifest.gpuKernels[kernel];
+  constexpr int kProgrammaticSerialization = 6;
+  LaunchAttribute early{kProgrammaticSerialization, {1}};
+  LaunchConfig config{{static_cast<unsigned>(blocks), 1, 1},
+                      {static_cast<unsigned>(info.threads), 1, 1},
+                      static_cast<unsigned>(info.sharedBytes),
+                      self.stream,
+                      &early,
+                      self.launchesEarly ? 1U : 0U};
+  int result =
+      self.driver.launch(&config, self.functions[kernel], arguments, nullptr);
+  if (result != 0)
+    calls.status = self.driver.check(result, "launching " + info.name);
+}
+
+void CudaExecutor::encodeTensorMap(RuntimeCalls *base, void *map, void *buffer,
+                                   const int64_t *sizes) {
+  auto &calls = *static_cast<Calls *>(base);
+  if (!calls.status.ok())
+    return;
+  // The driver lists dimensions from the innermost.
+  constexpr uint32_t kRank = 3;
+  uint64_t shape[kRank];
+  uint32_t box[kRank];
+  for (uint32_t i = 0; i < kRank; ++i) {
+    shape[i] = sizes[kRank - 1 - i];
+    box[i] = sizes[2 * kRank - 1 - i];
+  }
+  const uint64_t strideBytes[] = {2 * shape[0], 2 * shape[0] * shape[1]};
+  const uint32_t steps[] = {1, 1, 1};
+  constexpr int kUint16 = 1;
+  constexpr int kNoInterleave = 0;
+  constexpr int kSwizzle128 = 3;
+  constexpr int kFetch256Bytes = 3;
+  constexpr int kFillWithZeros = 0;
+  const Driver &driver = calls.self->driver;
+  calls.status = driver.check(
+      driver.encodeTensorMap(map, kUint16, kRank, buffer, shape, strideBytes,
+                             box, steps, kNoInterleave, kSwizzle128,
+                             kFetch256Bytes, kFillWithZeros),
+      "describing a tensor for TMA");
+}
+
+Result<std::unique_ptr<Executor>>
+cuda::loadExecutor(const Driver &driver, const Module &module, Handle stream) {
+  auto executor = std::make_unique<CudaExecutor>(driver, module, stream);
+  MOE_TRY(executor->load());
+  return executor;
+}

@@ -1,0 +1,98 @@
+//===- Driver.h - The CUDA driver, loaded on first use ----------*- C++ -*-===//
+//
+// The few types and constants of the driver's stable ABI that we use are
+// declared here, so the project builds without the CUDA toolkit. Handles and
+// device addresses are all pointer-sized.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef RUNTIME_CUDA_DRIVER_H
+#define RUNTIME_CUDA_DRIVER_H
+
+#include "MoeRuntime/Device.h"
+
+namespace moert::cuda {
+
+using Handle = void *;
+
+enum DeviceAttribute : uint8_t {
+  ClockKilohertz = 13,
+  Multiprocessors = 16,
+  MemoryClockKilohertz = 36,
+  MemoryBusBits = 37,
+  CapabilityMajor = 75,
+  CapabilityMinor = 76,
+};
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned sharedBytes;
+  Handle stream;
+  LaunchAttribute *attributes;
+  unsigned numAttributes;
+};
+
+// X(name, symbol, parameters...)
+#define MOE_CUDA_FUNCTIONS(X)                                                  \
+  X(getErrorString, cuGetErrorString, int, const char **)                      \
+  X(getVersion, cuDriverGetVersion, int *)                                     \
+  X(init, cuInit, unsigned)                                                    \
+  X(getDevice, cuDeviceGet, int *, int)                                        \
+  X(getName, cuDeviceGetName, char *, int, int)                                \
+  X(getAttribute, cuDeviceGetAttribute, int *, int, int)                       \
+  X(retainContext, cuDevicePrimaryCtxRetain, Handle *, int)                    \
+  X(releaseContext, cuDevicePrimaryCtxRelease_v2, int)                         \
+  X(setContext, cuCtxSetCurrent, Handle)                                       \
+  X(getMemoryInfo, cuMemGetInfo_v2, size_t *, size_t *)                        \
+  X(allocate, cuMemAlloc_v2, void **, size_t)                                  \
+  X(free, cuMemFree_v2, void *)                                                \
+  X(upload, cuMemcpyHtoD_v2, void *, const void *, size_t)                     \
+  X(download, cuMemcpyDtoH_v2, void *, const void *, size_t)                   \
+  X(fill, cuMemsetD8_v2, void *, unsigned char, size_t)                        \
+  X(createStream, cuStreamCreate, Handle *, unsigned)                          \
+  X(destroyStream, cuStreamDestroy_v2, Handle)                                 \
+  X(loadModule, cuModuleLoadData, Handle *, const void *)                      \
+  X(unloadModule, cuModuleUnload, Handle)                                      \
+  X(getFunction, cuModuleGetFunction, Handle *, Handle, const char *)          \
+  X(setFunctionAttribute, cuFuncSetAttribute, Handle, int, int)                \
+  X(launch, cuLaunchKernelEx, const LaunchConfig *, Handle, void **, void **)  \
+  X(encodeTensorMap, cuTensorMapEncodeTiled, void *, int, uint32_t, void *,    \
+    const uint64_t *, const uint64_t *, const uint32_t *, const uint32_t *,    \
+    int, int, int, int)                                                        \
+  X(beginCapture, cuStreamBeginCapture_v2, Handle, int)                        \
+  X(endCapture, cuStreamEndCapture, Handle, Handle *)                          \
+  X(instantiate, cuGraphInstantiateWithFlags, Handle *, Handle, uint64_t)      \
+  X(launchGraph, cuGraphLaunch, Handle, Handle)                                \
+  X(destroyGraph, cuGraphDestroy, Handle)                                      \
+  X(destroyExecutable, cuGraphExecDestroy, Handle)                             \
+  X(createEvent, cuEventCreate, Handle *, unsigned)                            \
+  X(destroyEvent, cuEventDestroy_v2, Handle)                                   \
+  X(recordEvent, cuEventRecord, Handle, Handle)                                \
+  X(waitForEvent, cuEventSynchronize, Handle)                                  \
+  X(getElapsedTime, cuEventElapsedTime, float *, Handle, Handle)
+
+struct Driver {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared.
+#define MOE_DECLARE(name, symbol, ...) int (*name)(__VA_ARGS__);
+  MOE_CUDA_FUNCTIONS(MOE_DECLARE)
+#undef MOE_DECLARE
+
+  /// Turns a `CUresult` into a status that says what was being done.
+  Status check(int result, std::string_view doing) const;
+};
+
+Result<const Driver *> loadDriver();
+
+/// Loads `module` into the current context, to launch on `stream`.
+Result<std::unique_ptr<Executor>>
+loadExecutor(const Driver &driver, const Module &module, Handle stream);
+
+} // namespace moert::cuda
+
+#endif // RUNTIME_CUDA_DRIVER_H

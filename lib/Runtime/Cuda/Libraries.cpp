@@ -1,0 +1,66 @@
+//===- Libraries.cpp - NVIDIA's libraries, loaded on first use ------------===//
+
+#include "Runtime/Cuda/Driver.h"
+
+#include <dlfcn.h>
+
+using namespace moert;
+using namespace moert::cuda;
+
+static Result<void *> openLibrary(const char *file, const char *what) {
+  if (void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL))
+    return library;
+  return fail("cannot load ", what, ": ", dlerror());
+}
+
+template <typename Function>
+static Status bind(void *library, const char *symbol, Function *&function) {
+  function = reinterpret_cast<Function *>(dlsym(library, symbol));
+  if (!function)
+    return fail("an NVIDIA library is too old: it has no ", symbol);
+  return {};
+}
+
+static Result<Driver> bindDriver() {
+  MOE_ASSIGN(void *library, openLibrary("libcuda.so.1", "the CUDA driver"));
+  Driver driver{};
+#define MOE_BIND(name, symbol, ...) MOE_TRY(bind(library, #symbol, driver.name));
+  MOE_CUDA_FUNCTIONS(MOE_BIND)
+#undef MOE_BIND
+  return driver;
+}
+
+Result<const Driver *> cuda::loadDriver() {
+  static Result<Driver> driver = bindDriver();
+  MOE_TRY(driver);
+  return &*driver;
+}
+
+Status Driver::check(int result, std::string_view doing) const {
+  if (result == 0)
+    return {};
+  const char *text = nullptr;
+  getErrorString(result, &text);
+  return fail("CUDA error ", result, " while ", doing, ": ",
+              text ? text : "unknown error");
+}
+
+Result<std::string> moert::getCudaVersion() {
+  MOE_ASSIGN(const Driver *driver, loadDriver());
+  int version = 0;
+  MOE_TRY(driver->check(driver->getVersion(&version), "reading its version"));
+  return std::to_string(version / 1000) + "." +
+         std::to_string(version % 1000 / 10);
+}
+
+Result<std::string> moert::getNcclVersion() {
+  MOE_ASSIGN(void *library, openLibrary("libnccl.so.2", "NCCL"));
+  int (*getVersion)(int *) = nullptr;
+  MOE_TRY(bind(library, "ncclGetVersion", getVersion));
+  int version = 0;
+  if (getVersion(&version) != 0)
+    return fail("NCCL does not tell its version");
+  return std::to_string(version / 10000) + "." +
+         std::to_string(version / 100 % 100) + "." +
+         std::to_string(version % 100);
+}

@@ -1,0 +1,67 @@
+//===- Manifest.cpp - What a compiled module needs ------------------------===//
+
+#include "MoeRuntime/Manifest.h"
+
+#include "MoeRuntime/Json.h"
+#include "MoeRuntime/ModuleAbi.h"
+
+using namespace moert;
+using nlohmann::json;
+
+static DType readType(const json &object) {
+  return parseDType(object["type"].get<std::string>()).value_or(DType::F32);
+}
+
+static WeightRecipe readRecipe(const json &object) {
+  WeightRecipe recipe{readType(object), object["shape"], {}, {}};
+  for (const json &source : object["sources"])
+    recipe.sources.push_back({source["name"], source["part"], source["parts"]});
+  if (auto layout = object.find("layout"); layout != object.end())
+    recipe.layout = {(*layout)["rows"], (*layout)["depth"],
+                     (*layout)["interleave"]};
+  return recipe;
+}
+
+static Manifest::Variant readVariant(const json &object) {
+  Manifest::Variant variant{object["max_tokens"], object["workspace_bytes"], {}};
+  for (const json &launch : object["launches"])
+    variant.launches.push_back({launch["label"], launch.value("unit", ""),
+                                launch.value("schedule", "")});
+  return variant;
+}
+
+// The text is trusted as far as the machine code beside it is.
+Result<Manifest> Manifest::parse(std::string_view text) {
+  MOE_ASSIGN(const json root, parseJson(text, "the module's manifest"));
+  int64_t version = root.value("version", int64_t{0});
+  if (version != kModuleVersion)
+    return fail("the module has version ", version,
+                ", and this runtime reads version ", kModuleVersion);
+
+  Manifest manifest;
+  manifest.target = root["target"];
+  manifest.input = {readType(root["input"]), root["input"]["width"]};
+  manifest.output = {readType(root["output"]), root["output"]["width"]};
+  for (const json &weight : root["weights"])
+    manifest.weights.push_back(readRecipe(weight));
+  for (const json &kernel : root["gpu_kernels"])
+    manifest.gpuKernels.push_back(
+        {kernel["name"], kernel["threads"], kernel["shared_bytes"]});
+  for (const json &variant : root["variants"])
+    manifest.variants.push_back(readVariant(variant));
+  return manifest;
+}
+
+const Manifest::Variant *Manifest::findVariant(int64_t numTokens) const {
+  for (const Variant &variant : variants)
+    if (numTokens <= variant.maxTokens)
+      return &variant;
+  return nullptr;
+}
+
+int64_t Manifest::getWorkspaceBytes() const {
+  int64_t bytes = 0;
+  for (const Variant &variant : variants)
+    bytes = std::max(bytes, variant.workspaceBytes);
+  return bytes;
+}

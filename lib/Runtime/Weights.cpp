@@ -1,0 +1,194 @@
+//===- Weights.cpp - From a checkpoint to a device ------------------------===//
+
+#include "MoeRuntime/Weights.h"
+
+#include "MoeRuntime/ThreadPool.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+using namespace moert;
+
+static int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+namespace {
+
+/// Where a checkpoint keeps one projection of one slot.
+struct StoredMatrix {
+  std::string name;
+  Shape shape;
+  int64_t firstRow;
+};
+
+/// A recipe with a layout, which is applied a panel at a time.
+class Packer {
+public:
+  Packer(const WeightRecipe &recipe, WeightRecipe::Layout layout)
+      : recipe(recipe), layout(layout),
+        numProjections(static_cast<int64_t>(recipe.sources.size())),
+        numSlots(recipe.shape.size() == 3 ? recipe.shape[0] : 1),
+        numRows(recipe.shape.rbegin()[1]), depth(recipe.shape.back()),
+        rowsOfEach(layout.rows / numProjections),
+        panelsPerSlot(divideUp(numRows, rowsOfEach)),
+        panelBytes(divideUp(depth, layout.depth) * layout.depth * layout.rows *
+                   sizeOf(recipe.type)) {}
+
+  size_t getBytes() const { return numSlots * panelsPerSlot * panelBytes; }
+  Status check(const TensorSource &source) const;
+  Status load(const TensorSource &source, Device &device, void *into) const;
+
+private:
+  StoredMatrix locate(int64_t slot, int64_t projection) const;
+  template <typename Element>
+  void place(const std::byte *rows, int64_t count, int64_t projection,
+             std::byte *panel) const;
+  Status packPanel(const TensorSource &source, int64_t index, std::byte *rows,
+                   std::byte *panel) const;
+
+  const WeightRecipe &recipe;
+  WeightRecipe::Layout layout;
+  int64_t numProjections;
+  int64_t numSlots;
+  int64_t numRows;
+  int64_t depth;
+  /// The rows of each projection in one panel.
+  int64_t rowsOfEach;
+  int64_t panelsPerSlot;
+  size_t panelBytes;
+};
+
+} // namespace
+
+StoredMatrix Packer::locate(int64_t slot, int64_t projection) const {
+  constexpr std::string_view kExpert = "{e}";
+  const WeightRecipe::Source &source = recipe.sources[projection];
+  StoredMatrix matrix{
+      source.name, {numRows * source.parts, depth}, numRows * source.part};
+  if (source.name.find(kExpert) == std::string::npos &&
+      recipe.shape.size() == 3) {
+    matrix.firstRow += slot * matrix.shape[0];
+    matrix.shape.insert(matrix.shape.begin(), numSlots);
+  }
+  for (size_t at = 0; (at = matrix.name.find(kExpert)) != std::string::npos;)
+    matrix.name.replace(at, kExpert.size(), std::to_string(slot));
+  return matrix;
+}
+
+Status Packer::check(const TensorSource &source) const {
+  for (int64_t slot = 0; slot < numSlots; ++slot) {
+    for (int64_t projection = 0; projection < numProjections; ++projection) {
+      StoredMatrix matrix = locate(slot, projection);
+      MOE_TRY(source.check(matrix.name, matrix.shape));
+    }
+  }
+  return {};
+}
+
+/// The index function of `#moe.layout`, within one panel.
+template <typename Element>
+void Packer::place(const std::byte *rows, int64_t count, int64_t projection,
+                   std::byte *panel) const {
+  // A strip of K at a time keeps a transposition within the cache.
+  const int64_t strip = divideUp(64, layout.depth) * layout.depth;
+  const int64_t run = layout.interleave;
+  for (int64_t first = 0; first < depth; first += strip) {
+    int64_t end = std::min(first + strip, depth);
+    for (int64_t row = 0; row < count; ++row) {
+      int64_t packedRow = (row / run * numProjections + projection) * run + row % run;
+      const auto *from = reinterpret_cast<const Element *>(rows) + row * depth;
+      auto *to = reinterpret_cast<Element *>(panel) + packedRow * layout.depth;
+      if (layout.depth == 1)
+        for (int64_t k = first; k < end; ++k)
+          to[k * layout.rows] = from[k];
+      else
+        for (int64_t k = first; k < end; k += layout.depth)
+          std::copy_n(from + k, std::min(layout.depth, end - k),
+                      to + k * layout.rows);
+    }
+  }
+}
+
+Status Packer::packPanel(const TensorSource &source, int64_t index,
+                         std::byte *rows, std::byte *panel) const {
+  int64_t first = index % panelsPerSlot * rowsOfEach;
+  int64_t count = std::min(rowsOfEach, numRows - first);
+  std::memset(panel, 0, panelBytes);
+  for (int64_t projection = 0; projection < numProjections; ++projection) {
+    StoredMatrix matrix = locate(index / panelsPerSlot, projection);
+    MOE_TRY(source.read(matrix.name, matrix.shape,
+                        (matrix.firstRow + first) * depth, count * depth,
+                        recipe.type, rows));
+    if (sizeOf(recipe.type) == 2)
+      place<uint16_t>(rows, count, projection, panel);
+    else
+      place<uint32_t>(rows, count, projection, panel);
+  }
+  return {};
+}
+
+Status Packer::load(const TensorSource &source, Device &device,
+                    void *into) const {
+  // Copies to a GPU are cheap in megabytes. The number of threads is bounded so
+  // that their buffers stay small on a host with many cores.
+  constexpr size_t kBatchBytes = size_t{2} << 20;
+  constexpr int64_t kMaxThreads = 16;
+  int64_t numPanels = numSlots * panelsPerSlot;
+  int64_t batch = std::clamp<int64_t>(
+      static_cast<int64_t>(kBatchBytes / panelBytes), 1, numPanels);
+  std::atomic<int64_t> next = 0;
+  int64_t numThreads = std::min(kMaxThreads, divideUp(numPanels, batch));
+  return parallelFor(numThreads, [&](int64_t) -> Status {
+    if (next >= numPanels)
+      return {};
+    std::vector<std::byte> rows(rowsOfEach * depth * sizeOf(recipe.type));
+    std::vector<std::byte> panels(batch * panelBytes);
+    for (int64_t first = 0; (first = next.fetch_add(batch)) < numPanels;) {
+      int64_t count = std::min(batch, numPanels - first);
+      for (int64_t i = 0; i < count; ++i)
+        MOE_TRY(packPanel(source, first + i, rows.data(),
+                          panels.data() + i * panelBytes));
+      MOE_TRY(device.upload(static_cast<std::byte *>(into) + first * panelBytes,
+                            panels.data(), count * panelBytes));
+    }
+    return {};
+  });
+}
+
+static Status loadVector(const WeightRecipe &recipe, const TensorSource &source,
+                         Device &device, void *into) {
+  std::vector<std::byte> values(recipe.shape[0] * sizeOf(recipe.type));
+  MOE_TRY(source.read(recipe.sources[0].name, recipe.shape, 0, recipe.shape[0],
+                      recipe.type, values.data()));
+  return device.upload(into, values.data(), values.size());
+}
+
+Result<Weights> moert::loadWeights(const std::vector<WeightRecipe> &recipes,
+                                   const TensorSource &source, Device &device) {
+  constexpr size_t kAlignment = 1024;
+  Weights weights;
+  std::vector<size_t> offsets;
+  for (const WeightRecipe &recipe : recipes) {
+    size_t bytes = recipe.shape[0] * sizeOf(recipe.type);
+    if (recipe.layout) {
+      Packer packer(recipe, *recipe.layout);
+      MOE_TRY(packer.check(source));
+      bytes = packer.getBytes();
+    } else {
+      MOE_TRY(source.check(recipe.sources[0].name, recipe.shape));
+    }
+    offsets.push_back(weights.bytes);
+    weights.bytes += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  }
+
+  MOE_ASSIGN(weights.memory, device.allocate(weights.bytes, "the weights"));
+  for (const WeightRecipe &recipe : recipes) {
+    void *into = static_cast<std::byte *>(weights.memory.get()) +
+                 offsets[weights.pointers.size()];
+    weights.pointers.push_back(into);
+    MOE_TRY(recipe.layout
+                ? Packer(recipe, *recipe.layout).load(source, device, into)
+                : loadVector(recipe, source, device, into));
+  }
+  return weights;
+}

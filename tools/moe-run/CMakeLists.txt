@@ -1,0 +1,12 @@
+moe_add_tool(moe-run SOURCES
+  Batch.cpp
+  Bench.cpp
+  Check.cpp
+  Model.cpp
+  Options.cpp
+  Report.cpp
+  Runner.cpp
+  Target.cpp
+  moe-run.cpp
+  LINK MoeDriver MoeImport MoeReference)
+target_compile_definitions(moe-run-main PRIVATE MOE_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,96 @@
+//===- Check.cpp - Comparing with the scalar reference --------------------===//
+
+#include "Check.h"
+
+#include "MoeDialect/Moe/Moe.h"
+#include "MoeDialect/Reference/Reference.h"
+
+#include <cmath>
+#include <set>
+
+using namespace mlir;
+using namespace moerun;
+
+template <typename Range>
+static bool areFinite(const Range &values) {
+  return llvm::all_of(values, [](auto value) { return std::isfinite(value); });
+}
+
+/// The limit follows the narrowest type that any op rounds to.
+static double getLimit(ModuleOp module) {
+  WalkResult narrow = module.walk([](Operation *op) {
+    for (Type type : op->getResultTypes())
+      if (isa<RankedTensorType, moe::RowsType>(type) &&
+          moe::getElementType(type).getIntOrFloatBitWidth() < 32)
+        return WalkResult::interrupt();
+    return WalkResult::advance();
+  });
+  return narrow.wasInterrupted() ? 1.5e-2 : 1e-4;
+}
+
+static Result<std::set<int64_t>>
+chooseSample(const Model &model, const Batch &input, const Batch &output) {
+  constexpr double kAffordableFlops = 4e9;
+  constexpr int64_t kFewest = 32;
+  int64_t numTokens = input.getNumTokens();
+  MOE_ASSIGN(moe::LayerCost one, moe::measureCost(*model.module, *model.weights,
+                                                  input.getTokens(0, 1), 1));
+  auto affordable = static_cast<int64_t>(kAffordableFlops / (one.flops + 1));
+  int64_t count = std::min(numTokens, std::max(kFewest, affordable));
+
+  std::set<int64_t> sample{0};
+  for (int64_t i = 1; i < count; ++i)
+    sample.insert(i * (numTokens - 1) / (count - 1));
+  // An unwritten output shows as NaN, so those tokens are always looked at.
+  for (int64_t token = 0, added = 0; token < numTokens && added < kFewest; ++token)
+    if (!areFinite(output.getTokens(token, 1)))
+      added += sample.insert(token).second;
+  return sample;
+}
+
+Result<CheckResult> moerun::check(const Model &model, const Batch &input,
+                                  const Batch &output) {
+  CheckResult result;
+  result.limit = getLimit(*model.module);
+  if (input.getNumTokens() == 0)
+    return result;
+
+  MOE_ASSIGN(std::set<int64_t> sample, chooseSample(model, input, output));
+  std::vector<float> tokens;
+  for (int64_t token : sample)
+    llvm::append_range(tokens, input.getTokens(token, 1));
+  MOE_ASSIGN(moe::ReferenceResult reference,
+             moe::runReference(*model.module, *model.weights, tokens,
+                               static_cast<int64_t>(sample.size())));
+
+  double difference = 0;
+  double norm = 0;
+  for (auto [index, token] : llvm::enumerate(sample)) {
+    auto expected = ArrayRef(reference.output)
+                        .slice(index * output.getWidth(), output.getWidth());
+    std::vector<float> actual = output.getTokens(token, 1);
+    // Either choice is right at a near tie, as long as it gives numbers.
+    bool isNearTie = reference.nearTie[index] && areFinite(actual);
+    result.numNearTies += isNearTie;
+    if (isNearTie || !areFinite(expected))
+      continue;
+    ++result.numTokens;
+    for (auto [wanted, got] : llvm::zip(expected, actual)) {
+      difference += (got - wanted) * (got - wanted);
+      norm += wanted * wanted;
+    }
+  }
+  result.error = std::sqrt(norm > 0 ? difference / norm : difference);
+  return result;
+}
+
+Result<Batch> moerun::runReference(const Model &model, const Batch &input) {
+  int64_t numTokens = input.getNumTokens();
+  MOE_ASSIGN(moe::ReferenceResult reference,
+             moe::runReference(*model.module, *model.weights,
+                               input.getTokens(0, numTokens), numTokens));
+  Batch output = input.reshapeFor(model.output);
+  moert::convert(reference.output.data(), moert::DType::F64, output.data.data(),
+                 output.type, reference.output.size());
+  return output;
+}

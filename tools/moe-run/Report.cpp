@@ -1,0 +1,115 @@
+//===- Report.cpp - What a run prints -------------------------------------===//
+
+#include "Report.h"
+
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/JSON.h"
+
+#include <cmath>
+
+using namespace moerun;
+using llvm::formatv;
+namespace json = llvm::json;
+
+double moerun::getRms(const Batch &batch) {
+  double sum = 0;
+  for (int64_t token = 0, end = batch.getNumTokens(); token < end; ++token)
+    for (double value : batch.getTokens(token, 1))
+      sum += value * value;
+  auto count = static_cast<double>(batch.getNumTokens() * batch.getWidth());
+  return count > 0 ? std::sqrt(sum / count) : 0;
+}
+
+/// JSON has no NaN and no infinity.
+static json::Value number(double value) {
+  return std::isfinite(value) ? json::Value(value) : nullptr;
+}
+
+static json::Value textOrNull(const std::string &text) {
+  return text.empty() ? json::Value(nullptr) : text;
+}
+
+static json::Object toJson(const Run &run) {
+  json::Array kernels;
+  for (auto [index, launch] : llvm::enumerate(run.kernels)) {
+    json::Object kernel{{"name", launch.label},
+                        {"unit", textOrNull(launch.unit)},
+                        {"schedule", textOrNull(launch.schedule)}};
+    if (run.bench)
+      kernel["us"] = run.bench->kernels[index];
+    kernels.push_back(std::move(kernel));
+  }
+  json::Object object{{"tokens", run.numTokens},
+                      {"forced", textOrNull(run.forcedSchedule)},
+                      {"output_rms", number(run.outputRms)},
+                      {"kernels", std::move(kernels)}};
+  if (const auto &check = run.check)
+    object["check"] = json::Object{{"error", number(check->error)},
+                                   {"limit", check->limit},
+                                   {"tokens", check->numTokens},
+                                   {"near_ties", check->numNearTies},
+                                   {"passed", check->passed()}};
+  if (const auto &bench = run.bench)
+    object["bench"] = json::Object{{"median_us", bench->median},
+                                   {"floor_us", number(bench->floor)},
+                                   {"tflops", bench->teraflops},
+                                   {"gbps", bench->gigabytesPerSecond}};
+  return object;
+}
+
+void moerun::printJson(llvm::raw_ostream &os, const Report &report) {
+  json::Array runs;
+  for (const Run &run : report.runs)
+    runs.push_back(toJson(run));
+  json::Value root = json::Object{{"version", 1},
+                                  {"device", report.device},
+                                  {"target", report.target},
+                                  {"emulated", report.emulated},
+                                  {"dtype", moert::nameOf(report.dtype)},
+                                  {"weight_bytes", report.weightBytes},
+                                  {"workspace_bytes", report.workspaceBytes},
+                                  {"runs", std::move(runs)}};
+  os << formatv("{0:2}\n", root);
+}
+
+void moerun::printHeading(llvm::raw_ostream &os, const Report &report) {
+  constexpr double kMebibyte = 1 << 20;
+  os << formatv("{0}, target {1}{2}, {3}: {4:f1} MiB of weights, {5:f1} MiB of "
+                "workspace\n",
+                report.device, report.target, report.emulated ? " (emulated)" : "",
+                moert::nameOf(report.dtype),
+                static_cast<double>(report.weightBytes) / kMebibyte,
+                static_cast<double>(report.workspaceBytes) / kMebibyte);
+}
+
+void moerun::printRun(llvm::raw_ostream &os, const Run &run, bool explain) {
+  os << formatv("{0} token{1}: output RMS {2:f4}", run.numTokens,
+                run.numTokens == 1 ? "" : "s", run.outputRms);
+  if (!run.forcedSchedule.empty())
+    os << ", forcing " << run.forcedSchedule;
+  os << '\n';
+  if (const auto &check = run.check) {
+    os << formatv("  check {0}: relative error {1:e2} over {2} tokens, limit "
+                  "{3:e1}",
+                  check->passed() ? "passed" : "FAILED", check->error,
+                  check->numTokens, check->limit);
+    if (check->numNearTies > 0)
+      os << formatv("; {0} near a routing tie left out", check->numNearTies);
+    os << '\n';
+  }
+  if (const auto &bench = run.bench)
+    os << formatv("  time {0:f1} us, floor {1:f1} us, {2:f3} TFLOPS, {3:f1} GB/s\n",
+                  bench->median, bench->floor, bench->teraflops,
+                  bench->gigabytesPerSecond);
+  if (!explain && !run.bench)
+    return;
+  for (auto [index, launch] : llvm::enumerate(run.kernels)) {
+    os << "    ";
+    if (run.bench)
+      os << formatv("{0,9:f1} us  ", run.bench->kernels[index]);
+    os << launch.label;
+    if (!launch.unit.empty())
+      os << formatv(" ({0}: {1})", launch.unit, launch.schedule);
+    os << '\n';
+  }
+}

@@ -1,0 +1,40 @@
+//===- Report.h - What a run prints -----------------------------*- C++ -*-===//
+
+#ifndef MOE_RUN_REPORT_H
+#define MOE_RUN_REPORT_H
+
+#include "Bench.h"
+#include "Check.h"
+
+namespace moerun {
+
+struct Run {
+  int64_t numTokens = 0;
+  std::string forcedSchedule;
+  std::vector<moert::Manifest::Launch> kernels;
+  double outputRms = 0;
+  std::optional<CheckResult> check;
+  std::optional<BenchResult> bench;
+};
+
+struct Report {
+  std::string device;
+  std::string target;
+  bool emulated = false;
+  moert::DType dtype = moert::DType::BF16;
+  size_t weightBytes = 0;
+  int64_t workspaceBytes = 0;
+  std::vector<Run> runs;
+};
+
+double getRms(const Batch &batch);
+
+void printJson(llvm::raw_ostream &os, const Report &report);
+
+/// The text form comes in pieces, so that each run shows as it ends.
+void printHeading(llvm::raw_ostream &os, const Report &report);
+void printRun(llvm::raw_ostream &os, const Run &run, bool explain);
+
+} // namespace moerun
+
+#endif // MOE_RUN_REPORT_H

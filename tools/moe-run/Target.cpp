@@ -1,0 +1,48 @@
+//===- Target.cpp - What to compile for, and where to run -----------------===//
+
+#include "Target.h"
+
+using namespace moerun;
+using moert::fail;
+
+Result<Target> moerun::chooseTarget(const Options &options) {
+  TargetChoice choice = options.target;
+  bool emitsGpuCode = options.emit == Level::Nvvm || options.emit == Level::Ptx;
+  if (choice == TargetChoice::Cpu && emitsGpuCode)
+    return fail("--emit nvvm and --emit ptx need a GPU target, not cpu");
+
+  Target target;
+  auto &schedule = target.compile.schedule;
+  schedule.batchInvariant = options.batchInvariant;
+  schedule.vectorBits = mlir::moe::getHostVectorBits();
+
+  bool isNamed = choice == TargetChoice::Hopper || choice == TargetChoice::Turing;
+  bool isEmitting = options.emit != Level::None;
+  if (choice != TargetChoice::Cpu && !options.emulate && !(isNamed && isEmitting)) {
+    auto gpu = moert::openGpu();
+    if (gpu.ok()) {
+      target.device = std::move(*gpu);
+      const moert::DeviceInfo &info = target.device->getInfo();
+      schedule.processors = info.processors;
+      if (!isNamed)
+        choice = info.computeCapability == 90 ? TargetChoice::Hopper
+                                              : TargetChoice::Turing;
+    } else if (choice == TargetChoice::Auto && !emitsGpuCode) {
+      choice = TargetChoice::Cpu;
+    } else if (isEmitting) {
+      choice = TargetChoice::Hopper;
+    } else {
+      return fail("no GPU to run on: ", gpu.error().message,
+                  "; use --target cpu, or --target sm_90a with --emit or "
+                  "--emulate");
+    }
+  }
+
+  schedule.target = "gpu";
+  if (choice != TargetChoice::Turing)
+    schedule.target = choice == TargetChoice::Cpu ? "cpu" : "sm_90a";
+  target.compile.forGpu = choice != TargetChoice::Cpu && !options.emulate;
+  if (!target.compile.forGpu)
+    target.device = moert::openCpu();
+  return target;
+}
