@@ -29,7 +29,8 @@ static gpu::GPUModuleOp createKernelModule(ModuleOp module) {
 }
 
 /// Replaces exp and division with the special function unit's, which are good
-/// to a few units in the last place and have no slow path.
+/// to a few units in the last place and have no slow path. Subnormals count as
+/// zero, and a divisor above 2^126 as infinite.
 static void useSpecialFunctions(Operation *op) {
   if (!isa<math::ExpOp, arith::DivFOp>(op))
     return;
@@ -47,7 +48,7 @@ static void useSpecialFunctions(Operation *op) {
         isa<math::ExpOp>(op)
             ? call("llvm.nvvm.ex2.approx.ftz.f32",
                    operands[0][i] * llvm::numbers::log2e)
-            : call("llvm.nvvm.div.full.ftz", {operands[0][i], operands[1][i]}));
+            : call("llvm.nvvm.div.approx.ftz.f", {operands[0][i], operands[1][i]}));
   op->getResult(0).replaceAllUsesWith(operands[0].length() ? b.pack(elements)
                                                            : elements[0]);
   op->erase();

@@ -101,8 +101,8 @@ def Moe_RouteOp
   let results = (outs Moe_Ids:$ids, Moe_F32Tokens:$weights);
   let assemblyFormat = [{
     $scoring $logits `top_k` $top_k
-    (`bias` $bias^)? (`groups` $groups^)? (`normalize` $normalize^)?
-    (`scale` custom<Scale>($scale)^)?
+    oilist(`bias` $bias | `groups` custom<Groups>($groups)
+           | `normalize` $normalize | `scale` custom<Scale>($scale))
     attr-dict `:` type($logits)
   }];
   let hasVerifier = 1;

@@ -160,7 +160,13 @@ void Epilogue::storeStaged(tile::StoreOp store, ArrayRef<Row> rows,
   Value buffer = item[store.getBuffer()];
   int64_t chunksPerRow = numColumns / 8;
   int64_t tileBytes = getStagedRows(schedule) * chunksPerRow * kChunkBytes;
-  Val tile = self.stagingAddress + numStagedTiles++ % 2 * tileBytes;
+  // Where two tiles fit, one is filled while the other is drained. Otherwise,
+  // and at an item's start, a barrier orders earlier reads before our writes.
+  int64_t numTiles = std::min<int64_t>(
+      getSharedLayout(schedule).stagingBytesPerConsumer / tileBytes, 2);
+  if (numTiles == 1 || numStagedTiles == 0)
+    b.synchroniseGroup(self.consumer + 1, kWarpgroupSize);
+  Val tile = self.stagingAddress + numStagedTiles++ % numTiles * tileBytes;
   // Swizzled so that the same chunk of 8 neighbouring rows meets all banks.
   auto addressOf = [&](Val row, Val chunk) {
     Val turn = chunksPerRow >= 8 ? row % 8 : row / 2 % 4;
@@ -215,12 +221,8 @@ void Epilogue::storeStaged(tile::StoreOp store, ArrayRef<Row> rows,
 
 void Epilogue::emit(Accumulators &accumulators) {
   auto stores = llvm::to_vector(matmul.getOps<tile::StoreOp>());
-  int64_t rowsAtOnce = 8;
-  if (llvm::any_of(stores, [&](auto store) { return isStaged(store); })) {
-    rowsAtOnce = getStagedRows(schedule);
-    // Orders the previous item's reads of the staging tiles before our writes.
-    b.synchroniseGroup(self.consumer + 1, kWarpgroupSize);
-  }
+  bool anyStaged = llvm::any_of(stores, [&](auto store) { return isStaged(store); });
+  int64_t rowsAtOnce = anyStaged ? getStagedRows(schedule) : 8;
   for (int64_t first = 0; first < schedule.rows; first += rowsAtOnce) {
     b.when(item[matmul.getNumRows()] > first, [&] {
       SmallVector<Row> rows;

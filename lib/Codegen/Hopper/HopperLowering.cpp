@@ -39,7 +39,7 @@ private:
   Ring::Position multiplyAnyRows(const WorkItem &item, Val consumer,
                                  int64_t fewestSteps, int64_t mostSteps,
                                  Ring::Position position);
-  void setRegisters(NVVM::SetMaxRegisterAction action, int64_t count);
+  void shareOutRegisters(NVVM::SetMaxRegisterAction action);
 
   tile::KernelOp kernel;
   tile::MatmulOp matmul;
@@ -73,13 +73,19 @@ void Pipeline::runRole(Role role) {
 
 /// Three warpgroups start with 168 registers a thread. Where that is too few
 /// for the consumers, the producers hand theirs over.
-void Pipeline::setRegisters(NVVM::SetMaxRegisterAction action, int64_t count) {
-  if (schedule.consumers == 2 && getNumAccumulators(schedule) > 96)
-    NVVM::SetMaxRegisterOp::create(b, count, action);
+void Pipeline::shareOutRegisters(NVVM::SetMaxRegisterAction action) {
+  constexpr int64_t kInAll = int64_t{3} * 168;
+  int64_t accumulators = getNumAccumulators(schedule);
+  if (schedule.consumers == 1 || accumulators <= 96)
+    return;
+  // The tallest tiles have few accumulators, but many rows to gather.
+  int64_t consumer = accumulators <= 128 ? 208 : 224;
+  bool isConsumer = action == NVVM::SetMaxRegisterAction::increase;
+  NVVM::SetMaxRegisterOp::create(b, isConsumer ? consumer : kInAll - 2 * consumer, action);
 }
 
 void Pipeline::emitProducers(Val warp, bool fetchWeightsEarly) {
-  setRegisters(NVVM::SetMaxRegisterAction::decrease, 56);
+  shareOutRegisters(NVVM::SetMaxRegisterAction::decrease);
   b.when(b.threadId() == 0, [&] {
     for (Val tensorMap : tensorMaps)
       b.ptx("prefetch.tensormap [$0];", tensorMap);
@@ -155,7 +161,7 @@ Ring::Position Pipeline::multiplyAnyRows(const WorkItem &item, Val consumer,
 }
 
 void Pipeline::emitConsumers(Val warp) {
-  setRegisters(NVVM::SetMaxRegisterAction::increase, 224);
+  shareOutRegisters(NVVM::SetMaxRegisterAction::increase);
   SharedLayout layout = getSharedLayout(schedule);
   ConsumerThread self;
   self.consumer = schedule.consumers == 1 ? b.i32(0) : warp / 4 - 1;

@@ -20,6 +20,15 @@ static void printScale(OpAsmPrinter &printer, Operation *, FloatAttr scale) {
   printer.printFloat(scale.getValue());
 }
 
+// Inside an `oilist`, the generated parser would not take the short form.
+static ParseResult parseGroups(OpAsmParser &parser, GroupsAttr &groups) {
+  return parser.parseCustomAttributeWithFallback(groups);
+}
+
+static void printGroups(OpAsmPrinter &printer, Operation *, GroupsAttr groups) {
+  printer.printStrippedAttrOrType(groups);
+}
+
 #define GET_OP_CLASSES
 #include "MoeDialect/Moe/MoeOps.cpp.inc"
 

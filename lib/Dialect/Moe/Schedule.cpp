@@ -103,9 +103,8 @@ hopper::SharedLayout hopper::getSharedLayout(const Schedule &schedule) {
   layout.rowsOffset = blocks * schedule.columns * kRowBytes;
   layout.stageBytes = layout.rowsOffset + blocks * schedule.rows * kRowBytes;
   layout.stagingOffset = schedule.stages * layout.stageBytes;
-  // Two tiles, so that one is filled while the other is drained.
-  layout.stagingBytesPerConsumer =
-      2 * getStagedRows(schedule) * getPanelsPerConsumer(schedule) * kRowBytes;
+  // Room for one tile of the most columns that a consumer can have.
+  layout.stagingBytesPerConsumer = getStagedRows(schedule) * 2 * kRowBytes;
   layout.barriersOffset = layout.stagingOffset +
                           schedule.consumers * layout.stagingBytesPerConsumer;
   layout.totalBytes =

@@ -66,7 +66,7 @@ static double getWgmmaItemCycles(const Product &product, const Schedule &s,
   double multiply = columns / hopper::kPanelRows * stageDepth / 16 * wgmma +
                     kStageCycles / static_cast<double>(s.consumers);
   double load = (columns + rows) * stageDepth * 2 / kLoadBytesPerCycle;
-  double latency = kLoadLatencyCycles / static_cast<double>(s.stages - 1);
+  double latency = (kLoadLatencyCycles + load) / static_cast<double>(s.stages - 1);
   double store = rows * columns / static_cast<double>(product.numProjections) *
                  (product.isDense ? 4 : 2) / kStoreBytesPerCycle;
   return std::ceil(depth / stageDepth) * std::max({multiply, load, latency}) +
