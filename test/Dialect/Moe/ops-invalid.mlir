@@ -1,0 +1,250 @@
+// RUN: moe-opt %s --split-input-file --verify-diagnostics
+
+// expected-error @below {{expected 1 to 3 dimensions, each between 1 and 1048576}}
+moe.weight @w : tensor<2x2x2x2xf32>
+
+// -----
+
+// expected-error @below {{only in the source of a matrix for each expert}}
+moe.weight @w : tensor<4x4xf32> from "experts.{e}.w"
+
+// -----
+
+// expected-error @below {{expected a part only of a matrix}}
+moe.weight @w : tensor<4xf32> part 0 of 2
+
+// -----
+
+// expected-error @below {{expected part p of n with p below n, and n at most 64}}
+moe.weight @w : tensor<4x4xf32> part 2 of 2
+
+// -----
+
+moe.weight @w : tensor<4x4xf32>
+func.func @static_token_count(%x: tensor<3x4xf32>) {
+  // expected-error @below {{must be a ?xN tensor of bf16, f16 or f32}}
+  %y = moe.linear %x, @w : tensor<3x4xf32> -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @missing_weight(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected @w to name a moe.weight}}
+  %y = moe.linear %x, @w : tensor<?x4xf32> -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<4x8xf32>
+func.func @transposed_weight(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected @w to be a 'tensor<8x4xf32>', got 'tensor<4x8xf32>'}}
+  %y = moe.linear %x, @w : tensor<?x4xf32> -> tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @no_choices(%logits: tensor<?x8xf32>) {
+  // expected-error @below {{expected top_k (0) to be at least 1}}
+  %ids, %weights = moe.route softmax %logits top_k 0 : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @more_choices_than_experts(%logits: tensor<?x8xf32>) {
+  // expected-error @below {{expected top_k (9) to be at most the number of experts (8)}}
+  %ids, %weights = moe.route softmax %logits top_k 9 : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @too_many_experts(%logits: tensor<?x16385xf32>) {
+  // expected-error @below {{expected at most 16384 experts, got 16385}}
+  %ids, %weights = moe.route softmax %logits top_k 1 : tensor<?x16385xf32>
+  return
+}
+
+// -----
+
+func.func @uneven_groups(%logits: tensor<?x8xf32>) {
+  // expected-error @below {{expected the number of groups (3) to divide the number of experts (8)}}
+  %ids, %weights = moe.route softmax %logits top_k 1 groups <count = 3, keep = 1, score = max> : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @keeps_too_many(%logits: tensor<?x8xf32>) {
+  // expected-error @below {{expected the groups to keep (3) to be between 1 and their count (2)}}
+  %ids, %weights = moe.route softmax %logits top_k 1 groups <count = 2, keep = 3, score = max> : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @groups_of_one(%logits: tensor<?x8xf32>) {
+  // expected-error @below {{expected at least 2 experts in a group for top2_sum}}
+  %ids, %weights = moe.route softmax %logits top_k 1 groups <count = 8, keep = 1, score = top2_sum> : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @keeps_too_few(%logits: tensor<?x8xf32>) {
+  // expected-error @below {{expected top_k (3) to be at most the experts in the kept groups (2)}}
+  %ids, %weights = moe.route softmax %logits top_k 3 groups <count = 4, keep = 1, score = max> : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+moe.weight @b : tensor<4xf32>
+func.func @short_bias(%logits: tensor<?x8xf32>) {
+  // expected-error @below {{expected @b to be a 'tensor<8xf32>', got 'tensor<4xf32>'}}
+  %ids, %weights = moe.route softmax %logits top_k 1 bias @b : tensor<?x8xf32>
+  return
+}
+
+// -----
+
+func.func @dispatch_converts(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  // expected-error @below {{expected rows of the tokens' element type}}
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<8, 4xf16>
+  return
+}
+
+// -----
+
+func.func @dispatch_widens(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  // expected-error @below {{expected the result's width (5) to be the input's (4)}}
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<8, 5xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<8x4x4xf32>
+func.func @product_by_another_plan(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<8, 4xf32>
+  %other = moe.sort %ids groups 8 : tensor<?x2xi32>
+  // expected-error @below {{expected rows that were grouped by this plan}}
+  %y = moe.expert_gemm %rows, @w, %other : !moe.rows<8, 4xf32> -> !moe.rows<8, 4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<8x4x4xf32>
+func.func @product_regroups(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<8, 4xf32>
+  // expected-error @below {{expected rows in the plan's 8 groups}}
+  %y = moe.expert_gemm %rows, @w, %plan : !moe.rows<8, 4xf32> -> !moe.rows<2, 4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<4x4xf32>
+func.func @one_matrix_for_all_experts(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<8, 4xf32>
+  // expected-error @below {{expected @w to be a 'tensor<8x4x4xf32>', got 'tensor<4x4xf32>'}}
+  %y = moe.expert_gemm %rows, @w, %plan : !moe.rows<8, 4xf32> -> !moe.rows<8, 4xf32>
+  return
+}
+
+// -----
+
+func.func @combine_by_another_plan(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>, %w: tensor<?x2xf32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<8, 4xf32>
+  %other = moe.sort %ids groups 8 : tensor<?x2xi32>
+  // expected-error @below {{expected rows that were grouped by this plan}}
+  %y = moe.combine %rows, %w, %other : !moe.rows<8, 4xf32>, tensor<?x2xf32> -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @weights_for_other_choices(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<8, 4xf32>
+  // expected-error @below {{expected a weight for each of the 2 choices, got 4}}
+  %y = moe.combine %rows, %x, %plan : !moe.rows<8, 4xf32>, tensor<?x4xf32> -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @combine_widens(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>, %w: tensor<?x2xf32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<8, 4xf32>
+  // expected-error @below {{expected the result's width (5) to be the input's (4)}}
+  %y = moe.combine %rows, %w, %plan : !moe.rows<8, 4xf32>, tensor<?x2xf32> -> tensor<?x5xf32>
+  return
+}
+
+// -----
+
+func.func @map_of_nothing() {
+  // expected-error @below {{expected at least one input}}
+  %y = "moe.map"() ({
+    %a = arith.constant 0.0 : f32
+    moe.yield %a
+  }) : () -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @map_of_ungrouped_rows(%rows: !moe.rows<8, 4xf32>) {
+  // expected-error @below {{expected rows that were grouped by a plan}}
+  %y = moe.map (%a = %rows) : !moe.rows<8, 4xf32> -> !moe.rows<8, 4xf32> {
+    moe.yield %a
+  }
+  return
+}
+
+// -----
+
+func.func @map_of_tokens_and_rows(%x: tensor<?x4xf32>, %rows: !moe.rows<8, 4xf32>) {
+  // expected-error @below {{expected only tokens or only rows}}
+  %y = moe.map (%a = %x, %b = %rows) : tensor<?x4xf32>, !moe.rows<8, 4xf32> -> tensor<?x4xf32> {
+    moe.yield %a
+  }
+  return
+}
+
+// -----
+
+func.func @map_widens(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected the result's width (8) to be the input's (4)}}
+  %y = moe.map (%a = %x) : tensor<?x4xf32> -> tensor<?x8xf32> {
+    moe.yield %a
+  }
+  return
+}
+
+// -----
+
+func.func @map_of_two_plans(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<8, 4xf32>
+  %others, %other = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<8, 4xf32>
+  // expected-error @below {{expected rows that were grouped by this plan}}
+  %y = moe.map (%a = %rows, %b = %others) : !moe.rows<8, 4xf32>, !moe.rows<8, 4xf32> -> !moe.rows<8, 4xf32> {
+    moe.yield %a
+  }
+  return
+}
+
+// -----
+
+func.func @unsupported_function(%x: tensor<?x4xf32>) {
+  %y = moe.map (%a = %x) : tensor<?x4xf32> -> tensor<?x4xf32> {
+    // expected-error @below {{is not supported in a scalar body}}
+    // expected-note @below {{a body holds elementwise arithmetic}}
+    %sine = math.sin %a : f32
+    moe.yield %sine
+  }
+  return
+}

@@ -1,0 +1,278 @@
+// RUN: moe-opt %s --split-input-file --verify-diagnostics
+
+moe.weight @w : tensor<4x4xf32>
+func.func @unpacked() {
+  // expected-error @below {{expected a matrix to be packed first}}
+  %w = tile.weight @w : memref<4x4xf32>
+  return
+}
+
+// -----
+
+func.func @missing_weight() {
+  // expected-error @below {{expected @w to name a weight}}
+  %w = tile.weight @w : memref<4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<4xf32>
+func.func @converted_weight() {
+  // expected-error @below {{expected type 'memref<4xf32>', got 'memref<4xf16>'}}
+  %w = tile.weight @w : memref<4xf16>
+  return
+}
+
+// -----
+
+func.func @missing_kernel() {
+  // expected-error @below {{expected @absent to name a function}}
+  tile.launch "k" @absent() blocks 1
+  return
+}
+
+// -----
+
+func.func @no_phase() {
+  // expected-error @below {{expected at least one tile.for_each}}
+  tile.kernel "k" {
+    %zero = arith.constant 0 : i32
+  }
+  return
+}
+
+// -----
+
+func.func @product_in_a_phase(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x64x32xf16>) {
+  // expected-error @below {{expected a kernel with a product to have one phase}}
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 32
+          schedule <unit = fma, rows = 8, step = 4, columns = 32>
+          : memref<?x64xf16>, memref<1x1x64x32xf16> {
+      ^bb0(%row: i32, %p: vector<32xf32>):
+      }
+    }
+    tile.for_each %i < %n max 1 {
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @local_buffer_of_many_blocks(%n: i32) {
+  // expected-error @below {{expected local buffers only with several phases}}
+  tile.kernel "k" {
+    %b = tile.buffer : memref<4xi32>
+    tile.for_each %i < %n max 1 {
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @write_beside_the_items(%n: i32, %b: memref<4xi32>) {
+  tile.kernel "k" {
+    // expected-error @below {{expected writes to be inside a tile.for_each}}
+    tile.store %n, %b[%n] : i32, memref<4xi32>[i32]
+    tile.for_each %i < %n max 1 {
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @wide_index(%n: i32) {
+  tile.kernel "k" {
+    // expected-error @below {{expected a body with one i32 argument}}
+    "tile.for_each"(%n) <{max_count = 1}> ({
+    ^bb0(%i: i64):
+    }) : (i32) -> ()
+  }
+  return
+}
+
+// -----
+
+func.func @too_many_items(%n: i32) {
+  tile.kernel "k" {
+    // expected-error @below {{expected at most 1073741824 work items, got 1073741825}}
+    // expected-note @below {{compile for fewer tokens}}
+    tile.for_each %i < %n max 1073741825 {
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @dynamic_width(%b: memref<4x?xf32>, %i: i32) {
+  // expected-error @below {{expected a dense buffer that is dynamic in at most its first dimension}}
+  %v = tile.load %b[%i, %i] : f32, memref<4x?xf32>[i32, i32]
+  return
+}
+
+// -----
+
+func.func @missing_index(%b: memref<4x4xf32>, %i: i32) {
+  // expected-error @below {{expected 2 indices, got 1}}
+  %v = tile.load %b[%i] : f32, memref<4x4xf32>[i32]
+  return
+}
+
+// -----
+
+func.func @integer_from_floats(%b: memref<4xf32>, %i: i32) {
+  // expected-error @below {{expected f32 values for a float buffer and i32 values for an i32 one}}
+  %v = tile.load %b[%i] : i32, memref<4xf32>[i32]
+  return
+}
+
+// -----
+
+func.func @short_index(%b: memref<4xf32>, %i: vector<4xi32>) {
+  // expected-error @below {{expected vector indices and masks as long as the value}}
+  %v = tile.load %b[%i] : vector<8xf32>, memref<4xf32>[vector<4xi32>]
+  return
+}
+
+// -----
+
+func.func @run_of_tokens(%b: memref<?xf32>, %i: i32) {
+  // expected-error @below {{expected a run to lie in a row of static width}}
+  %v = tile.load %b[%i] : vector<8xf32>, memref<?xf32>[i32]
+  return
+}
+
+// -----
+
+func.func @store_of_integer_to_floats(%b: memref<4xf32>, %i: i32) {
+  // expected-error @below {{expected f32 values for a float buffer}}
+  tile.store %i, %b[%i] : i32, memref<4xf32>[i32]
+  return
+}
+
+// -----
+
+func.func @increment_of_a_run(%b: memref<4xi32>, %i: i32) {
+  // expected-error @below {{expected a vector index}}
+  %v = tile.increment %b[%i] : vector<4xi32>, memref<4xi32>[i32]
+  return
+}
+
+// -----
+
+func.func @op_after_product(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x64x32xf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected to be the last op of its work item}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 32
+          schedule <unit = fma, rows = 8, step = 4, columns = 32>
+          : memref<?x64xf16>, memref<1x1x64x32xf16> {
+      ^bb0(%row: i32, %p: vector<32xf32>):
+      }
+      %zero = arith.constant 0 : i32
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @no_projection(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x64x32xf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected a body that takes a row and 1 or 2 projections}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 32
+          schedule <unit = fma, rows = 8, step = 4, columns = 32>
+          : memref<?x64xf16>, memref<1x1x64x32xf16> {
+      ^bb0(%row: i32):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @short_product(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x64x32xf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected products of type 'vector<32xf32>', got 'vector<16xf32>'}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 32
+          schedule <unit = fma, rows = 8, step = 4, columns = 32>
+          : memref<?x64xf16>, memref<1x1x64x32xf16> {
+      ^bb0(%row: i32, %p: vector<16xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @shallow_weights(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x8x32xf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected packed weights as deep as the input}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 32
+          schedule <unit = fma, rows = 8, step = 4, columns = 32>
+          : memref<?x64xf16>, memref<1x1x8x32xf16> {
+      ^bb0(%row: i32, %p: vector<32xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @empty_split(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x1x64x64xf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected each of the 2 splits to get part of the depth 64}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 8
+          schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2, splits = 2>
+          : memref<?x64xf16>, memref<1x1x1x64x64xf16> {
+      ^bb0(%row: i32, %p: vector<64xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @wgmma_of_f32(%n: i32, %x: memref<?x64xf32>, %w: memref<1x1x1x64x64xf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected wgmma operands of one 16-bit type}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 8
+          schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
+          : memref<?x64xf32>, memref<1x1x1x64x64xf16> {
+      ^bb0(%row: i32, %p: vector<64xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @wgmma_of_another_layout(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x1x64x64xf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected wgmma weights in blocks of 64 x 64, interleaved by 8}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 16
+          schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
+          : memref<?x64xf16>, memref<1x1x1x64x64xf16> {
+      ^bb0(%row: i32, %p: vector<64xf32>):
+      }
+    }
+  }
+  return
+}
