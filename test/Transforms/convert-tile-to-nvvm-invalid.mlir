@@ -1,0 +1,121 @@
+// RUN: moe-opt %s --convert-tile-to-nvvm --split-input-file --verify-diagnostics
+
+// expected-error @below {{expected a GPU as the moe.target}}
+module attributes {moe.target = #moe.target<kind = cpu>} {}
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = sm_90a>} {
+  func.func @unexpanded(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x64x32xf16>) {
+    tile.kernel "k" {
+      tile.for_each %i < %n max 1 {
+        // expected-error @below {{must be expanded first; run moe-expand-matmul}}
+        tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 32
+            schedule <unit = fma, rows = 8, step = 4, columns = 32>
+            : memref<?x64xf16>, memref<1x1x64x32xf16> {
+        ^bb0(%row: i32, %p: vector<32xf32>):
+        }
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = gpu>} {
+  func.func @not_hopper(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x1x64x64xf16>) {
+    tile.kernel "k" {
+      tile.for_each %i < %n max 1 {
+        // expected-error @below {{needs the target sm_90a for wgmma}}
+        tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 8
+            schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
+            : memref<?x64xf16>, memref<1x1x1x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+        }
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = gpu>} {
+  func.func @float_from_host(%n: i32, %f: f32) {
+    // expected-error @below {{expected to take only buffers and i32 values from the host, got 'f32'}}
+    tile.kernel "k" {
+      tile.for_each %i < %n max 1 {
+        %g = arith.negf %f : f32
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = gpu>} {
+  func.func @short_vector(%n: i32) {
+    tile.kernel "k" {
+      tile.for_each %i < %n max 1 {
+        // expected-error @below {{expected a vector of a multiple of 32 elements on a GPU, got 'vector<8xi32>'}}
+        %v = tile.iota : vector<8xi32>
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = gpu>} {
+  func.func @one_element(%n: i32) {
+    tile.kernel "k" {
+      tile.for_each %i < %n max 1 {
+        %v = tile.iota : vector<32xi32>
+        // expected-error @below {{cannot be spread over the lanes of a warp}}
+        %e = vector.extract %v[3] : i32 from vector<32xi32>
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = sm_90a>} {
+  func.func @vector_before_product(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x1x64x64xf16>) {
+    tile.kernel "k" {
+      tile.for_each %i < %n max 1 {
+        // expected-error @below {{expected only scalar ops before a wgmma product}}
+        %v = tile.iota : vector<32xi32>
+        tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 8
+            schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
+            : memref<?x64xf16>, memref<1x1x1x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+        }
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = sm_90a>} {
+  func.func @reduction_in_epilogue(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x1x64x64xf16>) {
+    tile.kernel "k" {
+      tile.for_each %i < %n max 1 {
+        tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 8
+            schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
+            : memref<?x64xf16>, memref<1x1x1x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+          // expected-error @below {{is not supported in the body of a wgmma product}}
+          %sum = vector.reduction <add>, %p : vector<64xf32> into f32
+        }
+      }
+    }
+    return
+  }
+}

@@ -1,0 +1,118 @@
+// RUN: moe-opt %s --convert-tile-to-nvvm --split-input-file \
+// RUN:   | FileCheck %s --implicit-check-not=tile.kernel --implicit-check-not=tile.matmul
+
+// A warp shares each vector. A kernel waits for its predecessor before it lets
+// its successor start, and before it reads.
+// CHECK-LABEL: module @warps
+// CHECK:         tile.launch "sum" @kernels::@[[KERNEL:[a-z_0-9]+]](
+// CHECK:         gpu.module @kernels
+// CHECK:           llvm.func @[[KERNEL]]({{.*}}nvvm.kernel
+// CHECK-NOT:         llvm.load
+// CHECK:             griddepcontrol{{.}}wait
+// CHECK:             griddepcontrol{{.}}launch_dependents
+// CHECK:             arith.negf %{{.+}} : vector<4xf32>
+// CHECK:             nvvm.shfl.sync
+module @warps attributes {moe.target = #moe.target<kind = sm_90a, processors = 4>} {
+  func.func @host(%n: i32, %x: memref<?x128xf32>, %y: memref<?xf32>) {
+    %c0 = arith.constant 0 : i32
+    tile.kernel "sum" {
+      tile.for_each %i < %n max 1000 {
+        %v = tile.load %x[%i, %c0] : vector<128xf32>, memref<?x128xf32>[i32, i32]
+        %negated = arith.negf %v : vector<128xf32>
+        %sum = vector.reduction <add>, %negated : vector<128xf32> into f32
+        tile.store %sum, %y[%i] : f32, memref<?xf32>[i32]
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+// Phases share one block and its memory. Only Hopper has dependent launch.
+// CHECK-LABEL: module @phases
+// CHECK:         tile.launch "two" {{.*}} blocks 1 threads {{[0-9]+}} shared_bytes 64
+// CHECK-NOT:     griddepcontrol
+// CHECK:         scf.for
+// CHECK:         nvvm.barrier
+// CHECK:         scf.for
+module @phases attributes {moe.target = #moe.target<kind = gpu, processors = 4>} {
+  func.func @host(%n: i32, %y: memref<16xi32>) {
+    tile.kernel "two" {
+      %local = tile.buffer : memref<16xi32>
+      tile.for_each %i < %n max 16 {
+        tile.store %i, %local[%i] : i32, memref<16xi32>[i32]
+      }
+      tile.for_each %i < %n max 16 {
+        %v = tile.load %local[%i] : i32, memref<16xi32>[i32]
+        tile.store %v, %y[%i] : i32, memref<16xi32>[i32]
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+// A product is persistent: one block for each processor, whatever its items.
+// TMA brings the weights and cp.async the gathered rows, which need a proxy
+// fence before wgmma reads them. Each multiple of the step has its instruction.
+// CHECK-LABEL: module @gathered
+// CHECK:         func @host({{.*}}%[[W:[a-z0-9]+]]: memref<1x1x2x64x64xbf16>
+// CHECK:           %[[MAP:.+]] = tile.tensor_map %[[W]]
+// CHECK:           tile.launch "product" {{.*}}%[[MAP]]{{.*}} blocks 4 threads 256
+// CHECK:         gpu.module
+// CHECK-DAG:       cp.async.bulk.tensor
+// CHECK-DAG:       cp.async.{{c[ag]}}.shared.global
+// CHECK:           fence.proxy.async
+// CHECK-DAG:       wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16
+// CHECK-DAG:       wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16
+// CHECK:           wgmma.wait_group
+// CHECK:           math.tanh
+module @gathered attributes {moe.target = #moe.target<kind = sm_90a, processors = 4>} {
+  func.func @host(%n: i32, %x: memref<?x128xbf16>, %sources: memref<16xi32>,
+                  %w: memref<1x1x2x64x64xbf16>, %y: memref<16x64xbf16>) {
+    %c0 = arith.constant 0 : i32
+    tile.kernel "product" {
+      tile.for_each %i < %n max 1000 {
+        tile.matmul %x[%i for %n] via %sources : memref<16xi32>, %w[%c0, %c0] split %c0 interleave 8
+            schedule <unit = wgmma, rows = 16, step = 8, columns = 64, depth = 64, stages = 2>
+            : memref<?x128xbf16>, memref<1x1x2x64x64xbf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+          %tanh = math.tanh %p : vector<64xf32>
+          tile.store %tanh, %y[%row, %c0] : vector<64xf32>, memref<16x64xbf16>[i32, i32]
+        }
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+// Consecutive rows come by TMA too. Large tiles take the producers' registers.
+// CHECK-LABEL: module @direct
+// CHECK:         func @host({{.*}}%[[X:[a-z0-9]+]]: memref<?x128xf16>
+// CHECK:           %[[MAP:.+]] = tile.tensor_map %[[X]]
+// CHECK:           tile.launch "product" {{.*}}%[[MAP]]{{.*}} threads 384
+// CHECK:         nvvm.setmaxregister decrease
+// CHECK-NOT:     cp.async.{{c[ag]}}
+// CHECK:         nvvm.setmaxregister increase
+// CHECK:         wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16
+module @direct attributes {moe.target = #moe.target<kind = sm_90a, processors = 4>} {
+  func.func @host(%n: i32, %x: memref<?x128xf16>, %w: memref<1x4x2x64x64xf16>, %y: memref<?x256xf16>) {
+    %c0 = arith.constant 0 : i32
+    tile.kernel "product" {
+      tile.for_each %i < %n max 1000 {
+        tile.matmul %x[%i for %n], %w[%c0, %c0] split %c0 interleave 8
+            schedule <unit = wgmma, rows = 128, step = 128, columns = 256, depth = 64, stages = 2,
+                      consumers = 2>
+            : memref<?x128xf16>, memref<1x4x2x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<256xf32>):
+          tile.store %p, %y[%row, %c0] : vector<256xf32>, memref<?x256xf16>[i32, i32]
+        }
+      }
+    }
+    return
+  }
+}

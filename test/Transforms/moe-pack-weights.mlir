@@ -1,0 +1,45 @@
+// RUN: moe-opt %s --moe-pack-weights | FileCheck %s --implicit-check-not=moe.packed_weight
+
+!tokens = tensor<?x64xbf16>
+#narrow = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
+#wide = #moe.schedule<unit = wgmma, rows = 64, step = 16, columns = 128, depth = 128, stages = 2>
+#plain = #moe.schedule<unit = fma, rows = 8, step = 4, columns = 32>
+
+moe.weight @a : tensor<64x64xbf16>
+moe.weight @b : tensor<64x64xbf16>
+
+// All wgmma schedules read one layout, so variants share a copy. An fma panel
+// is one work item's columns, divided among the projections.
+// CHECK: moe.packed_weight @[[BLOCKS:.+]] = [@a] layout <rows = 64, depth = 64, interleave = 8>
+// CHECK: moe.packed_weight @[[RUNS:.+]] = [@a] layout <rows = 32, depth = 1, interleave = 32>
+// CHECK: moe.packed_weight @[[PAIR:.+]] = [@a, @b] layout <rows = 32, depth = 1, interleave = 16>
+
+// CHECK-LABEL: func @first
+// CHECK:         packed @[[BLOCKS]] :
+// CHECK:         packed @[[RUNS]] :
+// CHECK:         packed @[[PAIR]] :
+func.func @first(%x: !tokens) {
+  %0 = moe.fused_gemm %x, [@a] schedule #narrow : !tokens -> !tokens {
+  ^bb0(%a: f32):
+    moe.yield %a
+  }
+  %1 = moe.fused_gemm %x, [@a] schedule #plain : !tokens -> !tokens {
+  ^bb0(%a: f32):
+    moe.yield %a
+  }
+  %2 = moe.fused_gemm %x, [@a, @b] schedule #plain : !tokens -> !tokens {
+  ^bb0(%a: f32, %b: f32):
+    moe.yield %a
+  }
+  return
+}
+
+// CHECK-LABEL: func @second
+// CHECK:         packed @[[BLOCKS]] :
+func.func @second(%x: !tokens) {
+  %0 = moe.fused_gemm %x, [@a] schedule #wide : !tokens -> !tokens {
+  ^bb0(%a: f32):
+    moe.yield %a
+  }
+  return
+}

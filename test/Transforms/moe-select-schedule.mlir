@@ -1,0 +1,71 @@
+// DEFINE: %{layer} = %{examples}/layer.mlir --moe-fuse
+
+// A CPU has one variant, which replaces the layer.
+// RUN: moe-opt %{layer} --moe-select-schedule="vector-bits=512 max-tokens=100" \
+// RUN:   | FileCheck %s --check-prefix=CPU --implicit-check-not=func.func
+// CPU:         moe.target = #moe.target<kind = cpu, vector_bits = 512>
+// CPU:         func.func @layer_100({{.*}} {moe.max_tokens = 100 : i64}
+// CPU-COUNT-3:   moe.fused_gemm {{.*}} schedule <unit = fma,
+
+// A GPU's variants increase up to the bound, and the products of a plan take
+// their rows from its tiles.
+// RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a processors=100 max-tokens=3" \
+// RUN:   | FileCheck %s --check-prefix=HOPPER
+// HOPPER:     moe.target = #moe.target<kind = sm_90a, processors = 100>
+// HOPPER:     moe.max_tokens = 1 :
+// HOPPER:     moe.max_tokens = 3 :
+// HOPPER:       %[[PLAN:.+]] = moe.sort {{.*}} tile_rows [[#ROWS:]] :
+// HOPPER:       [@gate, @up] by %[[PLAN]] schedule <unit = wgmma, rows = [[#ROWS]],
+// HOPPER:       [@down] by %[[PLAN]] schedule <unit = wgmma, rows = [[#ROWS]],
+// HOPPER-NOT: func.func
+
+// RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a token-counts=1 max-tokens=500" \
+// RUN:   | FileCheck %s --check-prefix=COUNTS --implicit-check-not=func.func
+// COUNTS: func.func @layer_1(
+// COUNTS: func.func @layer_500(
+
+// Other GPUs, f32, and a depth that is no multiple of 8 do without wgmma.
+// RUN: moe-opt %{layer} --moe-select-schedule="target=gpu max-tokens=1" \
+// RUN:   | FileCheck %s --check-prefix=PLAIN --implicit-check-not=wgmma
+// RUN: sed s/bf16/f32/g %{examples}/layer.mlir \
+// RUN:   | moe-opt --moe-fuse --moe-select-schedule="target=sm_90a max-tokens=1" \
+// RUN:   | FileCheck %s --check-prefix=PLAIN --implicit-check-not=wgmma
+// RUN: sed -e s/1024/1020/g -e s/512/508/g %{examples}/layer.mlir \
+// RUN:   | moe-opt --moe-fuse --moe-select-schedule="target=sm_90a max-tokens=1" \
+// RUN:   | FileCheck %s --check-prefix=PLAIN --implicit-check-not=wgmma
+// PLAIN-COUNT-3: schedule <unit = fma,
+
+// A bare field reaches the expert products alone, and a later one wins.
+// RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a max-tokens=1 \
+// RUN:   force='router.rows=24 rows=32 step=16 columns=128 splits=2 depth=64 stages=5 consumers=2 down.stages=3'" \
+// RUN:   | FileCheck %s --check-prefix=FORCED
+// FORCED: [@router] schedule <unit = wgmma, rows = 24,
+// FORCED: tile_rows 32
+// FORCED: [@gate, @up] {{.*}} rows = 32, step = 16, columns = 128, splits = 2, depth = 64, stages = 5, consumers = 2
+// FORCED: [@down] {{.*}} rows = 32, step = 16, columns = 128, splits = 2, depth = 64, stages = 3, consumers = 2
+
+// The smallest and the largest batch cut the router's sum at the same places.
+// RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a batch-invariant token-counts=1 max-tokens=8192" \
+// RUN:   | FileCheck %s --check-prefix=INVARIANT
+// INVARIANT: [@router] {{.*}} columns = {{[0-9]+}}, [[CUTS:(splits = [0-9]+, depth = [0-9]+|depth)]]
+// INVARIANT: [@router] {{.*}} columns = {{[0-9]+}}, [[CUTS]]
+
+// RUN: not moe-opt %{layer} --moe-select-schedule=target=tpu 2>&1 | FileCheck %s --check-prefix=TARGET
+// TARGET: error: expected the target to be cpu, gpu or sm_90a, got 'tpu'
+
+// RUN: not moe-opt %{layer} --moe-select-schedule=force=height=8 2>&1 | FileCheck %s --check-prefix=FIELD
+// FIELD: error: cannot force 'height=8': expected rows, step,
+
+// RUN: not moe-opt %{layer} --moe-select-schedule=force=up.rows=8 2>&1 | FileCheck %s --check-prefix=PRODUCT
+// PRODUCT: error: cannot force 'up.rows=8': no such product; the layer has router, gate_up, down
+
+// RUN: not moe-opt %{layer} --moe-select-schedule=force=rows=8,down.rows=16 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=ONE-PLAN
+// ONE-PLAN: error: cannot force different rows on the products of one plan
+
+// RUN: not moe-opt %{layer} --moe-select-schedule=force=down.splits=600 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=SPLITS
+// SPLITS: error: no schedule has the forced fields for down: expected each split to get part of the depth 512
+
+// RUN: not moe-opt %{layer} --moe-select-schedule=force=columns=3 2>&1 | FileCheck %s --check-prefix=COLUMNS
+// COLUMNS: error: no schedule has the forced fields for gate_up: expected columns to be a multiple of 2
