@@ -35,6 +35,13 @@ func.func @route(%logits: tensor<?x8xf32>) -> (tensor<?x3xi32>, tensor<?x3xf32>)
   return %2#0, %2#1 : tensor<?x3xi32>, tensor<?x3xf32>
 }
 
+// CHECK-LABEL: func @route_clauses_in_any_order
+// CHECK:         top_k 1 bias @correction normalize scale 2.000000e+00 :
+func.func @route_clauses_in_any_order(%logits: tensor<?x8xf32>) {
+  %0:2 = moe.route sigmoid %logits top_k 1 scale 2.0 normalize bias @correction : tensor<?x8xf32>
+  return
+}
+
 // A scale that six digits cannot hold keeps its bits.
 // CHECK-LABEL: func @exact_scale
 // CHECK:         scale 1.00000012 :
