@@ -25,7 +25,8 @@ struct WeightRecipe {
     int64_t interleave;
 
     bool operator==(const Layout &other) const {
-      return rows == other.rows && depth == other.depth && interleave == other.interleave;
+      return rows == other.rows && depth == other.depth &&
+             interleave == other.interleave;
     }
   };
 
@@ -38,7 +39,8 @@ struct WeightRecipe {
   std::optional<Layout> layout;
 
   bool operator==(const WeightRecipe &other) const {
-    return type == other.type && shape == other.shape && sources == other.sources && layout == other.layout;
+    return type == other.type && shape == other.shape &&
+           sources == other.sources && layout == other.layout;
   }
 };
 
@@ -47,7 +49,9 @@ struct Manifest {
     DType type;
     int64_t width;
 
-    size_t getBytes(int64_t count) const { return count * width * sizeOf(type); }
+    size_t getBytes(int64_t count) const {
+      return count * width * sizeOf(type);
+    }
   };
   struct GpuKernel {
     std::string name;

@@ -41,7 +41,8 @@ Result<CompiledLayer> moe::loadHostCode(ModuleOp lowered) {
   builder.setJITTargetMachineBuilder(std::move(host))
       .setPlatformSetUp(orc::setUpInactivePlatform);
   MOE_ASSIGN(std::shared_ptr<orc::LLJIT> jit, toResult(builder.create()));
-  if (llvm::Error error = jit->addIRModule({std::move(module), std::move(context)}))
+  if (llvm::Error error =
+          jit->addIRModule({std::move(module), std::move(context)}))
     return toError(std::move(error));
   MOE_ASSIGN(auto forward, toResult(jit->lookup(moert::kForwardSymbol)));
   MOE_ASSIGN(auto text, toResult(jit->lookup(moert::kManifestSymbol)));
@@ -49,6 +50,7 @@ Result<CompiledLayer> moe::loadHostCode(ModuleOp lowered) {
   CompiledLayer layer;
   layer.code = jit;
   layer.module.forward = forward.toPtr<moert::Forward>();
-  MOE_ASSIGN(layer.module.manifest, moert::Manifest::parse(text.toPtr<char *>()));
+  MOE_ASSIGN(layer.module.manifest,
+             moert::Manifest::parse(text.toPtr<char *>()));
   return layer;
 }

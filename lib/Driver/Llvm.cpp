@@ -21,7 +21,8 @@ void moe::registerCompiler(DialectRegistry &registry) {
 moert::Result<std::unique_ptr<llvm::Module>>
 moe::translateAndOptimise(ModuleOp module, llvm::LLVMContext &context,
                           llvm::TargetMachine &machine) {
-  std::unique_ptr<llvm::Module> result = translateModuleToLLVMIR(module, context);
+  std::unique_ptr<llvm::Module> result =
+      translateModuleToLLVMIR(module, context);
   if (!result)
     return moert::fail("cannot translate the layer to LLVM IR");
   result->setDataLayout(machine.createDataLayout());

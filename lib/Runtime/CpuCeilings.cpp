@@ -28,7 +28,8 @@ MOE_FOR_EACH_VECTOR_WIDTH static float addUp(const void *data, size_t bytes) {
   return sum[0] + sum[kLanes / 2] + sum[kLanes - 1];
 }
 
-MOE_FOR_EACH_VECTOR_WIDTH static float multiplyAndAdd(const volatile float *seed) {
+MOE_FOR_EACH_VECTOR_WIDTH static float
+multiplyAndAdd(const volatile float *seed) {
   Floats chains[kChains];
   for (Floats &chain : chains)
     for (int64_t lane = 0; lane < kLanes; ++lane)
@@ -45,7 +46,8 @@ MOE_FOR_EACH_VECTOR_WIDTH static float multiplyAndAdd(const volatile float *seed
 }
 
 /// The shortest of a few runs of `task` on every worker.
-static Result<double> measureSeconds(const std::function<float(int64_t)> &task) {
+static Result<double>
+measureSeconds(const std::function<float(int64_t)> &task) {
   double best = std::numeric_limits<double>::infinity();
   for (int run = 0; run < 5; ++run) {
     auto start = std::chrono::steady_clock::now();
@@ -53,7 +55,8 @@ static Result<double> measureSeconds(const std::function<float(int64_t)> &task) 
       [[maybe_unused]] volatile float kept = task(worker);
       return Status();
     }));
-    std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    std::chrono::duration<double> time =
+        std::chrono::steady_clock::now() - start;
     best = std::min(best, time.count());
   }
   return best;
@@ -63,7 +66,8 @@ Result<Ceilings> moert::measureCpuCeilings(Device &cpu) {
   constexpr size_t kBytes = size_t{192} << 20;
   auto workers = static_cast<double>(getNumWorkers());
   size_t share = kBytes / getNumWorkers() / sizeof(Floats) * sizeof(Floats);
-  MOE_ASSIGN(Buffer memory, cpu.allocate(kBytes, "measuring the memory's rate"));
+  MOE_ASSIGN(Buffer memory,
+             cpu.allocate(kBytes, "measuring the memory's rate"));
   MOE_TRY(cpu.fill(memory.get(), 0, kBytes));
   auto read = [&](int64_t worker) {
     return addUp(static_cast<char *>(memory.get()) + worker * share, share);

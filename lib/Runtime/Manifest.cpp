@@ -23,7 +23,8 @@ static WeightRecipe readRecipe(const json &object) {
 }
 
 static Manifest::Variant readVariant(const json &object) {
-  Manifest::Variant variant{object["max_tokens"], object["workspace_bytes"], {}};
+  Manifest::Variant variant{
+      object["max_tokens"], object["workspace_bytes"], {}};
   for (const json &launch : object["launches"])
     variant.launches.push_back({launch["label"], launch.value("unit", ""),
                                 launch.value("schedule", "")});

@@ -95,7 +95,8 @@ void Packer::place(const std::byte *rows, int64_t count, int64_t projection,
   for (int64_t first = 0; first < depth; first += strip) {
     int64_t end = std::min(first + strip, depth);
     for (int64_t row = 0; row < count; ++row) {
-      int64_t packedRow = (row / run * numProjections + projection) * run + row % run;
+      int64_t packedRow =
+          (row / run * numProjections + projection) * run + row % run;
       const auto *from = reinterpret_cast<const Element *>(rows) + row * depth;
       auto *to = reinterpret_cast<Element *>(panel) + packedRow * layout.depth;
       if (layout.depth == 1)

@@ -40,7 +40,8 @@ static void expandMathFunctions(ModuleOp module) {
   };
   constexpr int kMaxNesting = 3;
   for (int round = 0;
-       round < kMaxNesting && module.walk(findFunction).wasInterrupted(); ++round)
+       round < kMaxNesting && module.walk(findFunction).wasInterrupted();
+       ++round)
     walkAndApplyPatterns(module, frozen);
 }
 
@@ -61,7 +62,8 @@ struct ConvertMoeToLlvm : moe::impl::ConvertMoeToLlvmBase<ConvertMoeToLlvm> {
     ConversionTarget target(getContext());
     target.addLegalDialect<LLVM::LLVMDialect, NVVM::NVVMDialect>();
     target.addLegalOp<ModuleOp, gpu::GPUModuleOp>();
-    if (failed(applyFullConversion(getOperation(), target, std::move(patterns))))
+    if (failed(
+            applyFullConversion(getOperation(), target, std::move(patterns))))
       signalPassFailure();
   }
 };

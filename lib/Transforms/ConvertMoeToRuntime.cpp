@@ -73,7 +73,8 @@ Value ForwardEmitter::spill(ArrayRef<Value> values) {
   return array;
 }
 
-void ForwardEmitter::callRuntime(size_t fieldOffset, ArrayRef<Value> arguments) {
+void ForwardEmitter::callRuntime(size_t fieldOffset,
+                                 ArrayRef<Value> arguments) {
   Value field =
       addBytes(b, argument(Calls), b.i64(static_cast<int64_t>(fieldOffset)));
   SmallVector<Value> operands{LLVM::LoadOp::create(b, pointer, field),
@@ -88,9 +89,9 @@ void ForwardEmitter::callRuntime(size_t fieldOffset, ArrayRef<Value> arguments) 
 Value ForwardEmitter::emitTensorMap(tile::TensorMapOp op) {
   SmallVector<Value> sizes;
   for (int64_t size : llvm::concat<const int64_t>(op.getShape(), op.getBox()))
-    sizes.push_back(
-        size < 0 ? b.cast<arith::ExtUIOp>(b.wrap(argument(Tokens)), b.getI64Type())
-                 : b.i64(size));
+    sizes.push_back(size < 0 ? b.cast<arith::ExtUIOp>(b.wrap(argument(Tokens)),
+                                                      b.getI64Type())
+                             : b.i64(size));
   Value map = allocate(moert::kTensorMapBytes);
   callRuntime(offsetof(RuntimeCalls, encodeTensorMap),
               {map, values.lookup(op.getBuffer()), spill(sizes)});
@@ -111,9 +112,9 @@ void ForwardEmitter::emitLaunch(tile::LaunchOp op) {
         offsetof(RuntimeCalls, launchCpu),
         {LLVM::AddressOfOp::create(b, pointer, cpuKernel), blocks, arguments});
   else
-    callRuntime(
-        offsetof(RuntimeCalls, launchGpu),
-        {b.i32(positionIn(index.gpuKernels, op.getKernel())), blocks, arguments});
+    callRuntime(offsetof(RuntimeCalls, launchGpu),
+                {b.i32(positionIn(index.gpuKernels, op.getKernel())), blocks,
+                 arguments});
 }
 
 void ForwardEmitter::emitVariant(func::FuncOp variant) {
@@ -121,8 +122,9 @@ void ForwardEmitter::emitVariant(func::FuncOp variant) {
   for (Operation &inner : variant.front().without_terminator()) {
     llvm::TypeSwitch<Operation *>(&inner)
         .Case([&](tile::BufferOp op) {
-          values.map(op.getResult(), addBytes(b, argument(Workspace),
-                                              b.i64(op.getOffsetAttr().getInt())));
+          values.map(op.getResult(),
+                     addBytes(b, argument(Workspace),
+                              b.i64(op.getOffsetAttr().getInt())));
         })
         .Case([&](tile::WeightOp op) {
           int64_t position = positionIn(index.weights, op.getWeightAttr());
@@ -192,10 +194,10 @@ static LogicalResult convertModule(ModuleOp module) {
 
   KernelBuilder b(module.getLoc(), module.getBody());
   std::string manifest = writeManifest(index) + '\0';
-  LLVM::GlobalOp::create(b,
-                         LLVM::LLVMArrayType::get(b.getI8Type(), manifest.size()),
-                         /*isConstant=*/true, LLVM::Linkage::External,
-                         moert::kManifestSymbol, b.getStringAttr(manifest));
+  LLVM::GlobalOp::create(
+      b, LLVM::LLVMArrayType::get(b.getI8Type(), manifest.size()),
+      /*isConstant=*/true, LLVM::Linkage::External, moert::kManifestSymbol,
+      b.getStringAttr(manifest));
 
   Type pointer = LLVM::LLVMPointerType::get(module.getContext());
   auto forward = LLVM::LLVMFuncOp::create(

@@ -20,11 +20,11 @@ static gpu::GPUModuleOp createKernelModule(ModuleOp module) {
   SymbolTable(module).insert(kernels);
   b.setInsertionPointToStart(kernels.getBody());
   // The 128-byte swizzle repeats every 1024 bytes of address.
-  LLVM::GlobalOp::create(
-      b, module.getLoc(), LLVM::LLVMArrayType::get(b.getI8Type(), 0),
-      /*isConstant=*/false, LLVM::Linkage::External, kSharedMemoryName,
-      Attribute(), /*alignment=*/1024,
-      static_cast<unsigned>(NVVM::NVVMMemorySpace::Shared));
+  LLVM::GlobalOp::create(b, module.getLoc(),
+                         LLVM::LLVMArrayType::get(b.getI8Type(), 0),
+                         /*isConstant=*/false, LLVM::Linkage::External,
+                         kSharedMemoryName, Attribute(), /*alignment=*/1024,
+                         static_cast<unsigned>(NVVM::NVVMMemorySpace::Shared));
   return kernels;
 }
 
@@ -44,11 +44,11 @@ static void useSpecialFunctions(Operation *op) {
   };
   Vals elements;
   for (int64_t i = 0; i < std::max<int64_t>(operands[0].length(), 1); ++i)
-    elements.push_back(
-        isa<math::ExpOp>(op)
-            ? call("llvm.nvvm.ex2.approx.ftz.f32",
-                   operands[0][i] * llvm::numbers::log2e)
-            : call("llvm.nvvm.div.approx.ftz.f", {operands[0][i], operands[1][i]}));
+    elements.push_back(isa<math::ExpOp>(op)
+                           ? call("llvm.nvvm.ex2.approx.ftz.f32",
+                                  operands[0][i] * llvm::numbers::log2e)
+                           : call("llvm.nvvm.div.approx.ftz.f",
+                                  {operands[0][i], operands[1][i]}));
   op->getResult(0).replaceAllUsesWith(operands[0].length() ? b.pack(elements)
                                                            : elements[0]);
   op->erase();
@@ -66,7 +66,8 @@ static LogicalResult lowerKernels(ModuleOp module) {
     if (!matmul)
       continue;
     if (matmul.getSchedule().getUnit() != MatmulUnit::Wgmma)
-      return matmul.emitOpError("must be expanded first; run moe-expand-matmul");
+      return matmul.emitOpError(
+          "must be expanded first; run moe-expand-matmul");
     if (target.getKind() != DeviceKind::Hopper)
       return matmul.emitOpError("needs the target sm_90a for wgmma");
     if (canFetchWeightsEarly(kernel))

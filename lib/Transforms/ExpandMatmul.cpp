@@ -34,12 +34,12 @@ static Val loadWeights(TileBuilder &b, tile::MatmulOp op, int64_t projection,
   if (shape.size() == 4 && run == length &&
       blockRows == length * op.getNumProjections())
     return b.load(op.getWeights(),
-                        {slot, column / length, k, b.i32(projection * length)},
-                        length);
+                  {slot, column / length, k, b.i32(projection * length)},
+                  length);
 
   column = b.iota(length) + column;
-  Val row = (column / run * op.getNumProjections() + projection) * run +
-            column % run;
+  Val row =
+      (column / run * op.getNumProjections() + projection) * run + column % run;
   Val panel = row / blockRows;
   Vals indices{slot, panel, k / blockDepth, row % blockRows, k % blockDepth};
   indices.truncate(shape.size());

@@ -57,8 +57,9 @@ static void convertToFusedForm(Operation *op) {
         Value input = gemm.getRows();
         if (auto gather = input.getDefiningOp<GatherOp>())
           input = gather.getTokens();
-        replace(withIdentityBody(
-            b, createGemm(b, gemm, input, gemm.getWeightAttr(), gemm.getPlan())));
+        replace(
+            withIdentityBody(b, createGemm(b, gemm, input, gemm.getWeightAttr(),
+                                           gemm.getPlan())));
       })
       .Case([&](CombineOp combine) {
         replace(withIdentityBody(

@@ -10,7 +10,8 @@ using namespace mlir::moe;
 LogicalResult moe::verifyLayerFunction(func::FuncOp function) {
   auto isTokens = [](TypeRange types) {
     return types.size() == 1 && hasTokenShape(types[0]) &&
-           isa<BFloat16Type, Float16Type, Float32Type>(getElementType(types[0]));
+           isa<BFloat16Type, Float16Type, Float32Type>(
+               getElementType(types[0]));
   };
   if (!isTokens(function.getArgumentTypes()) ||
       !isTokens(function.getResultTypes()))

@@ -28,9 +28,10 @@ static json::Object describeWeight(tile::WeightOp use) {
   json::Array sources;
   for (Attribute name : names) {
     WeightOp weight = lookupWeight(use, name);
-    sources.push_back(json::Object{{"name", json::fixUTF8(weight.getSourceName())},
-                                   {"part", weight.getPart().value_or(0)},
-                                   {"parts", weight.getParts().value_or(1)}});
+    sources.push_back(
+        json::Object{{"name", json::fixUTF8(weight.getSourceName())},
+                     {"part", weight.getPart().value_or(0)},
+                     {"parts", weight.getParts().value_or(1)}});
   }
   auto type = cast<ShapedType>(lookupWeight(use, names[0]).getType());
   json::Object result{{"type", toString(type.getElementType())},
@@ -86,13 +87,13 @@ std::string moe::writeManifest(const ModuleIndex &index) {
                      {"shared_bytes", launch.getSharedBytes()}});
 
   func::FuncOp first = index.variants.front();
-  json::Value manifest = json::Object{
-      {"version", moert::kModuleVersion},
-      {"target", stringifyDeviceKind(getTarget(first).getKind())},
-      {"input", describeTokens(first.getArgumentTypes()[1])},
-      {"output", describeTokens(first.getArgumentTypes()[2])},
-      {"weights", std::move(weights)},
-      {"gpu_kernels", std::move(kernels)},
-      {"variants", std::move(variants)}};
+  json::Value manifest =
+      json::Object{{"version", moert::kModuleVersion},
+                   {"target", stringifyDeviceKind(getTarget(first).getKind())},
+                   {"input", describeTokens(first.getArgumentTypes()[1])},
+                   {"output", describeTokens(first.getArgumentTypes()[2])},
+                   {"weights", std::move(weights)},
+                   {"gpu_kernels", std::move(kernels)},
+                   {"variants", std::move(variants)}};
   return llvm::formatv("{0}", manifest);
 }

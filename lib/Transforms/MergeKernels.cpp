@@ -40,8 +40,9 @@ static void makeBuffersLocal(tile::KernelOp kernel) {
        llvm::to_vector(kernel->getBlock()->getOps<tile::BufferOp>())) {
     int64_t size = tile::getSizeInBytes(buffer.getType());
     if (buffer->use_empty() || bytes + size > kMaxLocalBytes ||
-        !llvm::all_of(buffer->getUsers(),
-                      [&](Operation *user) { return kernel->isAncestor(user); }))
+        !llvm::all_of(buffer->getUsers(), [&](Operation *user) {
+          return kernel->isAncestor(user);
+        }))
       continue;
     bytes += size;
     buffer.removeOffsetAttr();

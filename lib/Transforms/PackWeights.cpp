@@ -37,9 +37,10 @@ struct PackWeights : moe::impl::MoePackWeightsBase<PackWeights> {
         OpBuilder b(&getContext());
         packed = PackedWeightOp::create(
             b, op.getLoc(), op.getLabel() + ".packed", op.getWeights(), layout);
-        symbols.insert(
-            packed,
-            getOperation().getBody()->findAncestorOpInBlock(*op)->getIterator());
+        symbols.insert(packed, getOperation()
+                                   .getBody()
+                                   ->findAncestorOpInBlock(*op)
+                                   ->getIterator());
       }
       op.setPacked(packed.getSymName());
       return WalkResult::advance();

@@ -60,7 +60,8 @@ static SmallVector<Interval> findIntervals(Block &block) {
 /// of the workspace.
 static int64_t place(MutableArrayRef<Interval> intervals) {
   llvm::sort(intervals, [](const Interval &a, const Interval &b) {
-    return a.bytes != b.bytes ? a.bytes > b.bytes : a.buffer->isBeforeInBlock(b.buffer);
+    return a.bytes != b.bytes ? a.bytes > b.bytes
+                              : a.buffer->isBeforeInBlock(b.buffer);
   });
   int64_t total = 0;
   for (auto [index, interval] : llvm::enumerate(intervals)) {

@@ -42,7 +42,8 @@ chooseSample(const Model &model, const Batch &input, const Batch &output) {
   for (int64_t i = 1; i < count; ++i)
     sample.insert(i * (numTokens - 1) / (count - 1));
   // An unwritten output shows as NaN, so those tokens are always looked at.
-  for (int64_t token = 0, added = 0; token < numTokens && added < kFewest; ++token)
+  for (int64_t token = 0, added = 0; token < numTokens && added < kFewest;
+       ++token)
     if (!areFinite(output.getTokens(token, 1)))
       added += sample.insert(token).second;
   return sample;

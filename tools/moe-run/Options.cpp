@@ -34,9 +34,9 @@ struct Flags {
 
   Text input{"input", cl::value_desc("file"),
              cl::desc(".safetensors with 'hidden_states', or .npy")};
-  cl::list<int64_t> tokens{"tokens", cl::CommaSeparated,
-                           cl::value_desc("N[,N...]"),
-                           cl::desc("Random inputs of these sizes (default: 16)")};
+  cl::list<int64_t> tokens{
+      "tokens", cl::CommaSeparated, cl::value_desc("N[,N...]"),
+      cl::desc("Random inputs of these sizes (default: 16)")};
   Text output{"output", cl::value_desc("file"),
               cl::desc(".safetensors with 'output', or .npy")};
 
@@ -54,11 +54,12 @@ struct Flags {
                     cl::desc("Run a GPU target's schedules on the CPU")};
   Opt<int64_t> maxTokens{"max-tokens", cl::value_desc("N"),
                          cl::desc("Compile for every token count up to this")};
-  Opt<bool> batchInvariant{
-      "batch-invariant", cl::desc("Give a token the same bits in any batch")};
+  Opt<bool> batchInvariant{"batch-invariant",
+                           cl::desc("Give a token the same bits in any batch")};
   cl::list<std::string> schedules{
       "schedule", cl::value_desc("fields"),
-      cl::desc("Force fields, as in 'rows=64 down.stages=3'; repeat to compare")};
+      cl::desc(
+          "Force fields, as in 'rows=64 down.stages=3'; repeat to compare")};
   Opt<int64_t> ranks{"ranks", cl::value_desc("N"), cl::init(1),
                      cl::desc("Ranks to shard over; only 1 so far")};
   Text parallel{"parallel", cl::value_desc("auto|tp|ep"), cl::init("auto"),
@@ -80,7 +81,8 @@ struct Flags {
   Opt<bool> check{"check", cl::desc("Compare with the scalar reference")};
   Opt<bool> bench{"bench", cl::desc("Time the layer and each kernel")};
   Opt<bool> json{"json", cl::desc("Report as JSON")};
-  Opt<bool> explain{"explain", cl::desc("List the kernels and their schedules")};
+  Opt<bool> explain{"explain",
+                    cl::desc("List the kernels and their schedules")};
 };
 } // namespace
 
@@ -91,6 +93,16 @@ static void printVersion(llvm::raw_ostream &os) {
   os << "moe-run " MOE_VERSION "\nLLVM " LLVM_VERSION_STRING "\nCUDA driver "
      << describe(moert::getCudaVersion()) << "\nNCCL "
      << describe(moert::getNcclVersion()) << '\n';
+}
+
+/// LLVM registers thousands of options for its own tools.
+static void removeLlvmOptions() {
+  std::vector<cl::Option *> foreign;
+  for (auto &[name, option] : cl::getRegisteredOptions())
+    if (name != "help" && name != "h" && name != "version")
+      foreign.push_back(option);
+  for (cl::Option *option : foreign)
+    option->removeArgument();
 }
 
 /// Refuses every option that the others would leave without effect.
@@ -126,8 +138,7 @@ static Status checkCombination(const Options &o) {
 }
 
 Result<Options> moerun::parseOptions(int argc, char **argv) {
-  // Drops the thousands of options that LLVM registers for its own tools.
-  cl::ResetCommandLineParser();
+  removeLlvmOptions();
   Flags flags;
   cl::SetVersionPrinter(printVersion);
   cl::ParseCommandLineOptions(

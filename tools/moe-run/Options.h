@@ -13,7 +13,14 @@ namespace moerun {
 using moert::Result;
 using moert::Status;
 
-enum class TargetChoice : uint8_t { Auto, Cpu, Cuda, Hopper, Turing, Reference };
+enum class TargetChoice : uint8_t {
+  Auto,
+  Cpu,
+  Cuda,
+  Hopper,
+  Turing,
+  Reference
+};
 enum class Level : uint8_t { None, Moe, Sharded, Tile, Nvvm, Ptx, Module };
 
 struct Options {

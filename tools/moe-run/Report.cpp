@@ -76,7 +76,8 @@ void moerun::printHeading(llvm::raw_ostream &os, const Report &report) {
   constexpr double kMebibyte = 1 << 20;
   os << formatv("{0}, target {1}{2}, {3}: {4:f1} MiB of weights, {5:f1} MiB of "
                 "workspace\n",
-                report.device, report.target, report.emulated ? " (emulated)" : "",
+                report.device, report.target,
+                report.emulated ? " (emulated)" : "",
                 moert::nameOf(report.dtype),
                 static_cast<double>(report.weightBytes) / kMebibyte,
                 static_cast<double>(report.workspaceBytes) / kMebibyte);
@@ -98,9 +99,10 @@ void moerun::printRun(llvm::raw_ostream &os, const Run &run, bool explain) {
     os << '\n';
   }
   if (const auto &bench = run.bench)
-    os << formatv("  time {0:f1} us, floor {1:f1} us, {2:f3} TFLOPS, {3:f1} GB/s\n",
-                  bench->median, bench->floor, bench->teraflops,
-                  bench->gigabytesPerSecond);
+    os << formatv(
+        "  time {0:f1} us, floor {1:f1} us, {2:f3} TFLOPS, {3:f1} GB/s\n",
+        bench->median, bench->floor, bench->teraflops,
+        bench->gigabytesPerSecond);
   if (!explain && !run.bench)
     return;
   for (auto [index, launch] : llvm::enumerate(run.kernels)) {

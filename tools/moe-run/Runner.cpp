@@ -12,8 +12,8 @@ Status Runner::prepare(const mlir::moe::CompileOptions &options) {
   bool keepsWeights = compiled.module.manifest.weights == getManifest().weights;
   layer = std::move(compiled);
   MOE_ASSIGN(executor, device.load(layer.module));
-  MOE_ASSIGN(workspace,
-             device.allocate(getManifest().getWorkspaceBytes(), "the workspace"));
+  MOE_ASSIGN(workspace, device.allocate(getManifest().getWorkspaceBytes(),
+                                        "the workspace"));
   if (keepsWeights)
     return {};
   weights = {};
@@ -48,7 +48,8 @@ Result<Batch> Runner::run(const Batch &input, bool strict) {
 
   constexpr uint8_t kNan = 0xff;
   if (strict) {
-    MOE_TRY(device.fill(workspace.get(), kNan, getManifest().getWorkspaceBytes()));
+    MOE_TRY(
+        device.fill(workspace.get(), kNan, getManifest().getWorkspaceBytes()));
     MOE_TRY(device.fill(out.get(), kNan, bytes));
   }
   MOE_TRY(enqueue());

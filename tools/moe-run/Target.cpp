@@ -16,9 +16,11 @@ Result<Target> moerun::chooseTarget(const Options &options) {
   schedule.batchInvariant = options.batchInvariant;
   schedule.vectorBits = mlir::moe::getHostVectorBits();
 
-  bool isNamed = choice == TargetChoice::Hopper || choice == TargetChoice::Turing;
+  bool isNamed =
+      choice == TargetChoice::Hopper || choice == TargetChoice::Turing;
   bool isEmitting = options.emit != Level::None;
-  if (choice != TargetChoice::Cpu && !options.emulate && !(isNamed && isEmitting)) {
+  if (choice != TargetChoice::Cpu && !options.emulate &&
+      !(isNamed && isEmitting)) {
     auto gpu = moert::openGpu();
     if (gpu.ok()) {
       target.device = std::move(*gpu);

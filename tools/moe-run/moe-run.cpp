@@ -23,7 +23,8 @@ static void setTokenCounts(moe::CompileOptions &compile, const Options &options,
   compile.schedule.maxTokens = std::max<int64_t>(1, *llvm::max_element(counts));
 }
 
-static Result<std::string> emitText(const Model &model, const Options &options) {
+static Result<std::string> emitText(const Model &model,
+                                    const Options &options) {
   OwningOpRef<ModuleOp> module = ModuleOp(*model.module).clone();
   // On one rank, the sharded layer is the layer.
   if (options.emit != Level::Moe && options.emit != Level::Sharded) {
@@ -63,11 +64,12 @@ static void notePlainKernels(const moert::Manifest &manifest) {
         plain.insert(launch.label);
   if (manifest.target == "cpu" || plain.empty())
     return;
-  note("the plain lowering, without tensor cores, runs " +
-       llvm::join(plain, ", ") +
-       (manifest.target == "gpu"
-            ? ": the target is not Hopper"
-            : ": wgmma needs bf16 or f16, and a depth that is a multiple of 8"));
+  note(
+      "the plain lowering, without tensor cores, runs " +
+      llvm::join(plain, ", ") +
+      (manifest.target == "gpu"
+           ? ": the target is not Hopper"
+           : ": wgmma needs bf16 or f16, and a depth that is a multiple of 8"));
 }
 
 namespace {
@@ -155,8 +157,8 @@ Status Job::runCompiled() {
     if (report.runs.empty())
       notePlainKernels(runner.getManifest());
     report.weightBytes = runner.getWeightBytes();
-    report.workspaceBytes =
-        std::max(report.workspaceBytes, runner.getManifest().getWorkspaceBytes());
+    report.workspaceBytes = std::max(report.workspaceBytes,
+                                     runner.getManifest().getWorkspaceBytes());
     MOE_TRY(runBatches(&runner, schedule));
   }
   return {};
@@ -199,6 +201,15 @@ static Status runTool(int argc, char **argv) {
   context.printOpOnDiagnostic(false);
   llvm::SourceMgr sources;
   SourceMgrDiagnosticHandler diagnostics(sources, &context);
+  // An imported layer has no text to point into.
+  ScopedDiagnosticHandler unlocated(&context, [](Diagnostic &diagnostic) {
+    if (diagnostic.getLocation()->findInstanceOf<FileLineColLoc>())
+      return failure();
+    llvm::errs() << "moe-run: error: " << diagnostic << '\n';
+    for (Diagnostic &remark : diagnostic.getNotes())
+      note(remark.str());
+    return success();
+  });
 
   MOE_ASSIGN(Model model, loadModel(context, sources, options));
   return options.emit == Level::None ? Job(model, options).run()

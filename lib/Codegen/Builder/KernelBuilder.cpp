@@ -212,7 +212,8 @@ Vals KernelBuilder::choose(Val condition, function_ref<Vals()> whenTrue,
   // The result types are known only once a branch has been emitted.
   std::array<Region, 2> branches;
   SmallVector<Value> results;
-  for (auto [region, body] : llvm::zip(branches, std::array{whenTrue, whenFalse})) {
+  for (auto [region, body] :
+       llvm::zip(branches, std::array{whenTrue, whenFalse})) {
     InsertionGuard guard(*this);
     createBlock(&region);
     results = toValues(body());

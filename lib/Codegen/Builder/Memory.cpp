@@ -9,7 +9,8 @@ using namespace mlir;
 using namespace mlir::moe;
 
 Value moe::viewAsBuffer(KernelBuilder &b, Value pointer, Type bufferType) {
-  return UnrealizedConversionCastOp::create(b, bufferType, pointer).getResult(0);
+  return UnrealizedConversionCastOp::create(b, bufferType, pointer)
+      .getResult(0);
 }
 
 void moe::eraseBufferViews(Operation *function) {
@@ -43,7 +44,8 @@ Val moe::getElementOffset(KernelBuilder &b, Value buffer,
 
 static Value advance(KernelBuilder &b, Value pointer, Type element, Val count) {
   Type type = KernelBuilder::getTypeOf(pointer.getType(), count.length());
-  return LLVM::GEPOp::create(b, type, element, pointer, ValueRange(count.get()));
+  return LLVM::GEPOp::create(b, type, element, pointer,
+                             ValueRange(count.get()));
 }
 
 Value moe::getElementAddress(KernelBuilder &b, Value buffer, Val offset) {

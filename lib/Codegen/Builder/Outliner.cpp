@@ -38,7 +38,7 @@ FailureOr<SmallVector<Value>> moe::getCaptures(tile::KernelOp kernel) {
 }
 
 IRMapping moe::mapCaptures(KernelBuilder &b, tile::KernelOp kernel,
-                          ArrayRef<Value> captures, ValueRange arguments) {
+                           ArrayRef<Value> captures, ValueRange arguments) {
   IRMapping mapping;
   for (auto [capture, argument] : llvm::zip(captures, arguments))
     mapping.map(capture, isa<MemRefType>(capture.getType())

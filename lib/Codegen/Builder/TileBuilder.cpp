@@ -17,8 +17,8 @@ void TileBuilder::kernel(StringRef label, const Extent &extent, int64_t factor,
   auto kernel = tile::KernelOp::create(*this, label, ScheduleAttr());
   InsertionGuard guard(*this);
   createBlock(&kernel.getRegion());
-  auto items =
-      tile::ForEachOp::create(*this, extent.emit() * factor, extent.max * factor);
+  auto items = tile::ForEachOp::create(*this, extent.emit() * factor,
+                                       extent.max * factor);
   Block *block = createBlock(&items.getRegion(), {}, getI32Type(), getLoc());
   body(wrap(block->getArgument(0)));
 }

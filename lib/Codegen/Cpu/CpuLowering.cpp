@@ -171,7 +171,8 @@ static Value lower(KernelBuilder &b, tile::BufferOp op) {
 
 static void emitItemLoop(KernelBuilder &b, tile::ForEachOp items, Val begin,
                          Val end) {
-  b.loop(begin, end, b.i32(1), [&](Val item) { inlineWorkItem(b, items, item); });
+  b.loop(begin, end, b.i32(1),
+         [&](Val item) { inlineWorkItem(b, items, item); });
 }
 
 static void emitSharedLoop(KernelBuilder &b, tile::ForEachOp items, Value next,

@@ -34,8 +34,8 @@ static Val getPosition(GpuBuilder &b, int64_t numRegisters, int64_t reg) {
 // Memory access
 //===----------------------------------------------------------------------===//
 
-using PieceVisitor =
-    function_ref<void(int64_t firstRegister, int64_t count, Val offset, Val mask)>;
+using PieceVisitor = function_ref<void(int64_t firstRegister, int64_t count,
+                                       Val offset, Val mask)>;
 
 /// Cuts a vector access into the widest pieces that one instruction can do.
 template <typename AccessOp>
@@ -54,7 +54,8 @@ static void forEachPiece(GpuBuilder &b, AccessOp op, PieceVisitor visit) {
   }
   // Every row starts at a multiple of the piece, which keeps it aligned.
   int64_t piece = std::gcd(getChunkLength(numRegisters), getRowWidth(buffer));
-  piece = mask && mask.length() ? 1 : std::min(piece, 16 / getElementBytes(buffer));
+  piece =
+      mask && mask.length() ? 1 : std::min(piece, 16 / getElementBytes(buffer));
   Val start = getElementOffset(b, buffer, indices);
   for (int64_t reg = 0; reg < numRegisters; reg += piece) {
     Val position = getPosition(b, numRegisters, reg);
@@ -132,7 +133,8 @@ static Value lower(GpuBuilder &b, vector::ReductionOp op) {
   for (int64_t reg = 0; reg < input.length(); ++reg)
     level.push_back(input[reg]);
   auto combine = [&](Value x, Value y) {
-    return b.wrap(vector::makeArithReduction(b, b.getLoc(), op.getKind(), x, y));
+    return b.wrap(
+        vector::makeArithReduction(b, b.getLoc(), op.getKind(), x, y));
   };
   // Appending each pair's result to the queue makes a tree, not a chain.
   for (size_t i = 0; i + 1 < level.size(); i += 2)
@@ -196,7 +198,8 @@ static LogicalResult verifyDistributable(Operation *op) {
 static void shrinkToOneLane(Operation *op) {
   auto shrink = [](Value value) {
     if (auto type = dyn_cast<VectorType>(value.getType()))
-      value.setType(VectorType::get(type.getNumElements() / kWarpSize, type.getElementType()));
+      value.setType(VectorType::get(type.getNumElements() / kWarpSize,
+                                    type.getElementType()));
   };
   llvm::for_each(op->getResults(), shrink);
   for (Region &region : op->getRegions())
@@ -229,7 +232,8 @@ static int64_t placeLocalBuffers(GpuBuilder &b, LLVM::LLVMFuncOp function) {
   for (auto buffer : llvm::to_vector(function.getOps<tile::BufferOp>())) {
     b.setInsertionPoint(buffer);
     Value pointer = addBytes(b, b.sharedMemory(), b.i32(bytes));
-    bytes += llvm::divideCeilSigned(tile::getSizeInBytes(buffer.getType()), 16) * 16;
+    bytes +=
+        llvm::divideCeilSigned(tile::getSizeInBytes(buffer.getType()), 16) * 16;
     buffer.replaceAllUsesWith(viewAsBuffer(b, pointer, buffer.getType()));
     buffer.erase();
   }
@@ -271,9 +275,11 @@ LogicalResult moe::lowerToWarps(tile::KernelOp kernel, KernelTable &table,
   b.releaseNextKernel();
   cloneKernelBody(b, kernel, captures, function.getArguments());
   LLVM::ReturnOp::create(b, ValueRange());
-  if (function.walk([](Operation *op) -> WalkResult {
-                return verifyDistributable(op);
-              }).wasInterrupted())
+  if (function
+          .walk([](Operation *op) -> WalkResult {
+            return verifyDistributable(op);
+          })
+          .wasInterrupted())
     return failure();
 
   shape.sharedBytes = placeLocalBuffers(b, function);

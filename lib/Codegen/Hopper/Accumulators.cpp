@@ -25,7 +25,8 @@ static Val makeDescriptor(GpuBuilder &b, Val address) {
 
 Accumulators::Accumulators(GpuBuilder &b, const Schedule &schedule,
                            Type operandType)
-    : b(b), schedule(schedule), typeName(operandType.isBF16() ? "bf16" : "f16") {
+    : b(b), schedule(schedule),
+      typeName(operandType.isBF16() ? "bf16" : "f16") {
   b.ptx(formatv(".reg .f32 sum<{0}>;", getNumAccumulators(schedule)));
 }
 
@@ -40,7 +41,8 @@ void Accumulators::multiply(Val weightsAddress, Val rowsAddress,
     int64_t block = k / kBlockDepth;
     int64_t inRow = k % kBlockDepth * 2;
     os << formatv("add.s64 b, $1, {0};\n",
-                  (block * schedule.rows * kRowBytes + inRow) / kDescriptorUnit);
+                  (block * schedule.rows * kRowBytes + inRow) /
+                      kDescriptorUnit);
     for (int64_t panel = 0; panel < getPanelsPerConsumer(schedule); ++panel) {
       os << formatv("add.s64 a, $0, {0};\n",
                     ((panel * numBlocks + block) * kBlockBytes + inRow) /

@@ -126,7 +126,8 @@ Epilogue::Row Epilogue::evaluate(Accumulators &accumulators, int64_t j,
     } else if (auto load = dyn_cast<tile::LoadOp>(op)) {
       Vals elements;
       forEachElement(load, row, [&](int64_t, Val offset, Val mask) {
-        elements.append(b.loadElements(item[load.getBuffer()], offset, 1, mask));
+        elements.append(
+            b.loadElements(item[load.getBuffer()], offset, 1, mask));
       });
       value = b.pack(elements);
     } else if (auto constant = dyn_cast<arith::ConstantOp>(op)) {
@@ -203,9 +204,9 @@ void Epilogue::storeStaged(tile::StoreOp store, ArrayRef<Row> rows,
     Val index = (self.thread + first) % numChunks;
     Val row = index / chunksPerRow;
     Val chunk = index % chunksPerRow;
-    Vals words = b.ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];",
-                       addressOf(row, chunk),
-                       SmallVector<Type>(4, b.getI32Type()));
+    Vals words =
+        b.ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", addressOf(row, chunk),
+              SmallVector<Type>(4, b.getI32Type()));
     Val position = self.consumer * numColumns + chunk * 8;
     Val mask =
         both((self.thread < numChunks) &
@@ -221,7 +222,8 @@ void Epilogue::storeStaged(tile::StoreOp store, ArrayRef<Row> rows,
 
 void Epilogue::emit(Accumulators &accumulators) {
   auto stores = llvm::to_vector(matmul.getOps<tile::StoreOp>());
-  bool anyStaged = llvm::any_of(stores, [&](auto store) { return isStaged(store); });
+  bool anyStaged =
+      llvm::any_of(stores, [&](auto store) { return isStaged(store); });
   int64_t rowsAtOnce = anyStaged ? getStagedRows(schedule) : 8;
   for (int64_t first = 0; first < schedule.rows; first += rowsAtOnce) {
     b.when(item[matmul.getNumRows()] > first, [&] {

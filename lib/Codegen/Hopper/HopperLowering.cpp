@@ -81,7 +81,8 @@ void Pipeline::shareOutRegisters(NVVM::SetMaxRegisterAction action) {
   // The tallest tiles have few accumulators, but many rows to gather.
   int64_t consumer = accumulators <= 128 ? 208 : 224;
   bool isConsumer = action == NVVM::SetMaxRegisterAction::increase;
-  NVVM::SetMaxRegisterOp::create(b, isConsumer ? consumer : kInAll - 2 * consumer, action);
+  NVVM::SetMaxRegisterOp::create(
+      b, isConsumer ? consumer : kInAll - 2 * consumer, action);
 }
 
 void Pipeline::emitProducers(Val warp, bool fetchWeightsEarly) {
@@ -112,8 +113,8 @@ void Pipeline::emitProducers(Val warp, bool fetchWeightsEarly) {
 
 Ring::Position Pipeline::multiply(const WorkItem &item, Val consumer,
                                   int64_t numRows, Ring::Position position) {
-  Val ownWeights = consumer * (getSharedLayout(schedule).rowsOffset /
-                               schedule.consumers);
+  Val ownWeights =
+      consumer * (getSharedLayout(schedule).rowsOffset / schedule.consumers);
   Val isLeader = b.laneId() == 0;
   Val begin = item.beginDepth();
   auto multiplyStage = [&](Val k, ArrayRef<Val> carried) {

@@ -58,9 +58,9 @@ Ring::Position hopper::copyWeights(GpuBuilder &b, Ring &ring,
   tile::MatmulOp matmul = item.matmul;
   ScheduleAttr schedule = matmul.getSchedule();
   int64_t panelsPerSlot = matmul.getWeights().getType().getDimSize(1);
-  Val panel = item[matmul.getSlot()] * panelsPerSlot +
-              item[matmul.getColumn()] /
-                  (kPanelRows / matmul.getNumProjections());
+  Val panel =
+      item[matmul.getSlot()] * panelsPerSlot +
+      item[matmul.getColumn()] / (kPanelRows / matmul.getNumProjections());
   return produce(b, ring, item, position, [&](Val stage, Val k) {
     ring.expectBytes(stage,
                      b.i32(schedule.getColumns() * schedule.getDepth() * 2));
@@ -122,20 +122,23 @@ Ring::Position hopper::gatherRows(GpuBuilder &b, Ring &ring,
          ++block) {
       Val depth = k + chunk * (kChunkBytes / 2) + block * kBlockDepth;
       Val inside = hasTail ? depth < matmul.getDepth() : b.i1(true);
-      Val column = b.wrap(addBytes(b, input, select(inside, depth * 2, b.i32(0))));
-      for (int64_t pass = 0, e = static_cast<int64_t>(sources.size()); pass < e; ++pass) {
+      Val column =
+          b.wrap(addBytes(b, input, select(inside, depth * 2, b.i32(0))));
+      for (int64_t pass = 0, e = static_cast<int64_t>(sources.size()); pass < e;
+           ++pass) {
         int64_t rowsBefore =
             block * schedule.getRows() + pass / 2 * 2 * kRowsPerPass;
         // The address is formed here, as LLVM would keep one for every pass in
         // two registers.
-        b.ptx(llvm::formatv(
-                  "{{\n.reg .pred exists;\n.reg .b64 from;\n"
-                  "setp.ge.s32 exists, $1, 0;\nmad.wide.u32 from, $1, {0}, $2;\n"
-                  "@exists cp.async.cg.shared.global [$0 + {1}], [from], 16, "
-                  "$3;\n}",
-                  matmul.getDepth() * 2, rowsBefore * kRowBytes),
-              {ring.rowsAddress(stage) + offsets[pass % 2], sources[pass],
-               column, select(inside, b.i32(kChunkBytes), b.i32(0))});
+        b.ptx(
+            llvm::formatv(
+                "{{\n.reg .pred exists;\n.reg .b64 from;\n"
+                "setp.ge.s32 exists, $1, 0;\nmad.wide.u32 from, $1, {0}, $2;\n"
+                "@exists cp.async.cg.shared.global [$0 + {1}], [from], 16, "
+                "$3;\n}",
+                matmul.getDepth() * 2, rowsBefore * kRowBytes),
+            {ring.rowsAddress(stage) + offsets[pass % 2], sources[pass], column,
+             select(inside, b.i32(kChunkBytes), b.i32(0))});
       }
     }
     ring.arriveAfterCopies(stage);

@@ -21,7 +21,7 @@ void Ring::initialise(int64_t producerArrivals, int64_t consumerArrivals) {
 Ring::Position Ring::next(Position position) {
   Val wraps = position.stage == numStages - 1;
   return {select(wraps, b.i32(0), position.stage + 1),
-              select(wraps, position.parity ^ 1, position.parity)};
+          select(wraps, position.parity ^ 1, position.parity)};
 }
 
 void Ring::wait(Val barrier, Val parity) {

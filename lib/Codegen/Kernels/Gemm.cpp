@@ -78,9 +78,9 @@ WorkItem GemmEmitter::decode(Val item) {
   Val rest = inBand / bandTiles;
 
   // A group's rows are shared out evenly, a step at a time.
-  Val tileRows =
-      min(ceilDiv(groupRows, numTiles * schedule.getStep()) * schedule.getStep(),
-          schedule.getRows());
+  Val tileRows = min(ceilDiv(groupRows, numTiles * schedule.getStep()) *
+                         schedule.getStep(),
+                     schedule.getRows());
   Val offset = tile * tileRows;
   Val split = schedule.getSplits() > 1 ? rest / numColumnTiles : b.i32(0);
   return {slot, groupStart + offset, min(tileRows, groupRows - offset),

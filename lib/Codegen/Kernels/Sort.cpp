@@ -34,7 +34,8 @@ public:
   Plan emit();
 
 private:
-  void forEachChoices(StringRef label, function_ref<void(const Choices &)> body);
+  void forEachChoices(StringRef label,
+                      function_ref<void(const Choices &)> body);
   void emitClear();
   void emitScan();
   void emitScatter(const Choices &c);

@@ -11,7 +11,7 @@ using namespace mlir::moe;
 LogicalResult GatherOp::verify() {
   if (failed(verifyPlanFits(*this, getPlan(), getType())))
     return failure();
-  return verifySameWidth(*this, getTokens().getType(), getType());
+  return verifyCopy(*this, getTokens().getType(), getType());
 }
 
 //===----------------------------------------------------------------------===//
@@ -124,10 +124,10 @@ MemRefType PackedWeightOp::getBufferType() {
   ArrayRef<int64_t> matrix = type.getShape().take_back(2);
   int64_t rowsOfEach =
       layout.getRows() / static_cast<int64_t>(getWeights().size());
-  SmallVector<int64_t> shape{type.getRank() == 3 ? type.getDimSize(0) : 1,
-                          llvm::divideCeilSigned(matrix[0], rowsOfEach),
-                          llvm::divideCeilSigned(matrix[1], layout.getDepth()),
-                          layout.getRows()};
+  SmallVector<int64_t> shape{
+      type.getRank() == 3 ? type.getDimSize(0) : 1,
+      llvm::divideCeilSigned(matrix[0], rowsOfEach),
+      llvm::divideCeilSigned(matrix[1], layout.getDepth()), layout.getRows()};
   if (layout.getDepth() > 1)
     shape.push_back(layout.getDepth());
   return MemRefType::get(shape, type.getElementType());

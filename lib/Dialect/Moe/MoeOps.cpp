@@ -96,7 +96,8 @@ static LogicalResult verifyGroups(RouteOp op, GroupsAttr groups) {
            << groups.getCount() << ")";
   int64_t groupSize = numExperts / groups.getCount();
   if (groups.getScore() == GroupScore::Top2Sum && groupSize < 2)
-    return op.emitOpError("expected at least 2 experts in a group for top2_sum");
+    return op.emitOpError(
+        "expected at least 2 experts in a group for top2_sum");
   int64_t topK = op.getTopKAttr().getInt();
   if (topK > groups.getKeep() * groupSize)
     return op.emitOpError("expected top_k (")
@@ -130,11 +131,7 @@ LogicalResult RouteOp::verifySymbolUses(SymbolTableCollection &) {
 //===----------------------------------------------------------------------===//
 
 LogicalResult DispatchOp::verify() {
-  RowsType rows = getRows().getType();
-  if (rows.getElementType() != getTokens().getType().getElementType())
-    return emitOpError("expected rows of the tokens' element type, got ")
-           << rows;
-  return verifySameWidth(*this, getTokens().getType(), rows);
+  return verifyCopy(*this, getTokens().getType(), getRows().getType());
 }
 
 LogicalResult ExpertGemmOp::verify() {

@@ -76,7 +76,7 @@ std::string Schedule::findViolation() const {
       return formatv("expected schedule fields between 1 and {0}, got {1}",
                      kMaxField, field);
   return unit == MatmulUnit::Wgmma ? findWgmmaViolation(*this)
-                             : findFmaViolation(*this);
+                                   : findFmaViolation(*this);
 }
 
 int64_t moe::getSplitDepth(ScheduleAttr schedule, int64_t depth) {

@@ -95,6 +95,13 @@ LogicalResult moe::verifySameWidth(Operation *op, Type input, Type result) {
          << ")";
 }
 
+LogicalResult moe::verifyCopy(Operation *op, Type tokens, RowsType rows) {
+  if (rows.getElementType() != getElementType(tokens))
+    return op->emitOpError("expected rows of the tokens' element type, got ")
+           << rows;
+  return verifySameWidth(op, tokens, rows);
+}
+
 LogicalResult moe::verifyElementwiseInputs(Operation *op, ValueRange inputs,
                                            Type result, Value plan) {
   for (Value input : inputs) {
@@ -138,7 +145,5 @@ LogicalResult moe::verifyScalarBody(Operation *op, Region &body,
                          "exp, expm1, log, log1p, tanh, erf and square roots";
     return diag;
   }
-  if (!isa<YieldOp>(body.front().back()))
-    return op->emitOpError("expected the body to end with moe.yield");
   return success();
 }

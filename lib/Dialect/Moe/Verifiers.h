@@ -26,6 +26,9 @@ LogicalResult verifyRouting(Operation *op, Value routing, Value plan);
 
 LogicalResult verifySameWidth(Operation *op, Type input, Type result);
 
+/// `rows` can hold copies of `tokens`.
+LogicalResult verifyCopy(Operation *op, Type tokens, RowsType rows);
+
 /// Each of `inputs` has the rows of `result`, whose plan is `plan` (null for
 /// tokens), and either its width or width 1.
 LogicalResult verifyElementwiseInputs(Operation *op, ValueRange inputs,

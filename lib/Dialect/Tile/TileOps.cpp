@@ -191,8 +191,8 @@ LogicalResult MatmulOp::verify() {
       return emitOpError("expected products of type ")
              << product << ", got " << type;
   MemRefType weights = getWeights().getType();
-  if (weights.getRank() < 4 || weights.getRank() > 5 || !isa<FloatType>(weights.getElementType()) ||
-      getDepth() < 1 ||
+  if (weights.getRank() < 4 || weights.getRank() > 5 ||
+      !isa<FloatType>(weights.getElementType()) || getDepth() < 1 ||
       weights.getDimSize(2) * getBlockDepth() < getDepth())
     return emitOpError("expected packed weights as deep as the input, got ")
            << weights << " for " << getInput().getType();

@@ -53,7 +53,9 @@ private:
 } // namespace
 
 Status CudaDevice::open() {
-  auto check = [&](int result) { return driver.check(result, "opening a GPU"); };
+  auto check = [&](int result) {
+    return driver.check(result, "opening a GPU");
+  };
   char name[256] = {};
   MOE_TRY(check(driver.init(0)));
   MOE_TRY(check(driver.getDevice(&ordinal, 0)));

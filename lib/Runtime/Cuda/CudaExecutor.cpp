@@ -50,7 +50,8 @@ private:
 
 Status CudaExecutor::load() {
   // An assembler that is newer than the driver makes cubins that it refuses.
-  if (module.cubin.empty() || driver.loadModule(&image, module.cubin.data()) != 0)
+  if (module.cubin.empty() ||
+      driver.loadModule(&image, module.cubin.data()) != 0)
     MOE_TRY(driver.check(driver.loadModule(&image, module.ptx.c_str()),
                          "loading the kernels"));
   constexpr int kMaxDynamicSharedBytes = 8;
@@ -58,10 +59,11 @@ Status CudaExecutor::load() {
   for (const Manifest::GpuKernel &kernel : module.manifest.gpuKernels) {
     Handle &function = functions.emplace_back();
     std::string doing = "preparing " + kernel.name;
-    MOE_TRY(driver.check(driver.getFunction(&function, image, kernel.name.c_str()),
-                         doing));
-    MOE_TRY(driver.check(driver.setFunctionAttribute(
-                             function, kMaxDynamicSharedBytes, kernel.sharedBytes),
+    MOE_TRY(driver.check(
+        driver.getFunction(&function, image, kernel.name.c_str()), doing));
+    MOE_TRY(driver.check(driver.setFunctionAttribute(function,
+                                                     kMaxDynamicSharedBytes,
+                                                     kernel.sharedBytes),
                          doing));
     // Kernels share a multiprocessor only if they split its cache alike.
     if (launchesEarly)

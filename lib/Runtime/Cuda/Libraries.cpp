@@ -24,7 +24,8 @@ static Status bind(void *library, const char *symbol, Function *&function) {
 static Result<Driver> bindDriver() {
   MOE_ASSIGN(void *library, openLibrary("libcuda.so.1", "the CUDA driver"));
   Driver driver{};
-#define MOE_BIND(name, symbol, ...) MOE_TRY(bind(library, #symbol, driver.name));
+#define MOE_BIND(name, symbol, ...)                                            \
+  MOE_TRY(bind(library, #symbol, driver.name));
   MOE_CUDA_FUNCTIONS(MOE_BIND)
 #undef MOE_BIND
   return driver;

@@ -47,11 +47,13 @@ static Tiling estimateTiling(const Product &product, const Schedule &schedule) {
        rows += stride) {
     double share = groups * stride;
     if (chance < 1)
-      share *= std::exp(std::lgamma(tokens + 1) - std::lgamma(rows + 1) -
-                        std::lgamma(tokens - rows + 1) + rows * std::log(chance) +
-                        (tokens - rows) * std::log1p(-chance));
+      share *=
+          std::exp(std::lgamma(tokens + 1) - std::lgamma(rows + 1) -
+                   std::lgamma(tokens - rows + 1) + rows * std::log(chance) +
+                   (tokens - rows) * std::log1p(-chance));
     tiling.activeGroups += share;
-    tiling.tiles += share * std::ceil(rows / static_cast<double>(schedule.rows));
+    tiling.tiles +=
+        share * std::ceil(rows / static_cast<double>(schedule.rows));
     tiling.paddedRows += share * std::ceil(rows / step) * step;
   }
   return tiling;
@@ -66,7 +68,8 @@ static double getWgmmaItemCycles(const Product &product, const Schedule &s,
   double multiply = columns / hopper::kPanelRows * stageDepth / 16 * wgmma +
                     kStageCycles / static_cast<double>(s.consumers);
   double load = (columns + rows) * stageDepth * 2 / kLoadBytesPerCycle;
-  double latency = (kLoadLatencyCycles + load) / static_cast<double>(s.stages - 1);
+  double latency =
+      (kLoadLatencyCycles + load) / static_cast<double>(s.stages - 1);
   double store = rows * columns / static_cast<double>(product.numProjections) *
                  (product.isDense ? 4 : 2) / kStoreBytesPerCycle;
   return std::ceil(depth / stageDepth) * std::max({multiply, load, latency}) +
@@ -92,7 +95,8 @@ double moe::estimateTime(const Product &product, const Schedule &schedule,
     constexpr double kWarpsPerProcessor = 16;
     constexpr double kStepCycles = 150;
     workers *= kWarpsPerProcessor;
-    itemCycles = depth * kStepCycles * rows / static_cast<double>(schedule.step);
+    itemCycles =
+        depth * kStepCycles * rows / static_cast<double>(schedule.step);
   }
   double busiest =
       std::ceil(items / workers - 1e-3) * itemCycles / kCyclesPerMicrosecond;

@@ -15,8 +15,7 @@ LogicalResult moe::parseOverrides(StringRef text, Operation *layer,
   llvm::SplitString(text, entries, " ,");
   for (StringRef entry : entries) {
     auto refuse = [&] {
-      return emitError(UnknownLoc::get(layer->getContext()), "cannot force '")
-             << entry << "': ";
+      return emitError(layer->getLoc(), "cannot force '") << entry << "': ";
     };
     auto [key, number] = entry.split('=');
     auto [label, field] =

@@ -63,8 +63,8 @@ static SmallVector<Schedule> listCandidates(const Product &product,
 
   bool isCpu = target.getKind() == DeviceKind::Cpu;
   bool isWgmma = product.unit == MatmulUnit::Wgmma;
-  vary("splits", product.isDense && !isCpu ? Choices{1, 2, 4, 7, 8, 14, 16}
-                                           : Choices{1});
+  vary("splits",
+       product.isDense && !isCpu ? Choices{1, 2, 4, 7, 8, 14, 16} : Choices{1});
   vary("consumers", isWgmma ? Choices{1, 2} : Choices{1});
   vary("depth", isWgmma ? Choices{64, 128, 256} : Choices{1});
   vary("stages", {1});
@@ -144,8 +144,9 @@ LogicalResult moe::scheduleTogether(ArrayRef<FusedGemmOp> products,
       for (const Schedule &schedule : listCandidates(
                product, rows, target, overrides.lookup(op.getLabel()))) {
         violation = findViolation(product, schedule, target);
-        double time =
-            violation.empty() ? estimateTime(product, schedule, target) : kNever;
+        double time = violation.empty()
+                          ? estimateTime(product, schedule, target)
+                          : kNever;
         if (time < bestTime)
           std::tie(bestTime, choice) = std::pair(time, schedule);
       }
