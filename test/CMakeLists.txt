@@ -1,3 +1,4 @@
+add_subdirectory(Simulator)
 add_subdirectory(Unit)
 
 # conda-forge keeps FileCheck and its companions out of bin/. Their absence is

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+import os
 import shutil
 from pathlib import Path
 
@@ -91,7 +92,13 @@ def backend(request):
 @pytest.fixture
 def run(moe_run, backend):
     """moe-run on each back end in turn."""
-    return dataclasses.replace(moe_run, options=BACKENDS[backend])
+    run = dataclasses.replace(moe_run, options=BACKENDS[backend])
+    if backend == "simulated":
+        folder = run.binary.parents[1] / "simulator"
+        if not folder.is_dir():
+            pytest.skip("the simulator is not built")
+        run.environment = {**os.environ, "LD_LIBRARY_PATH": str(folder)}
+    return run
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ BACKENDS = {
     # The kernel-level IR of the Hopper and of the plain GPU schedules, run on the CPU.
     "emulated": ["--target", "sm_90a", "--emulate"],
     "emulated-plain": ["--target", "sm_75", "--emulate"],
+    # The whole GPU path, with test/Simulator in the driver's place.
+    "simulated": ["--target", "cuda"],
     "cuda": ["--target", "cuda"],
 }
 
@@ -114,13 +116,16 @@ class MoeRun:
     binary: Path
     folder: Path
     options: tuple = ()
+    environment: dict | None = None
 
     def command(self, *args):
         return [str(arg) for arg in (self.binary, *args, *self.options)]
 
     def __call__(self, *args, status=0):
         command = self.command(*args)
-        result = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
+        result = subprocess.run(
+            command, capture_output=True, text=True, timeout=DEADLINE_SECONDS, env=self.environment
+        )
         assert result.returncode == status, f"{' '.join(command)}\n{result.stdout}{result.stderr}"
         return result
 

@@ -75,7 +75,7 @@ def gemm(rows, weight):
 @pytest.fixture
 def layer(run, backend):
     """In bf16 where that reaches tensor cores; elsewhere in f32, which shows smaller errors."""
-    return Layer(run, "bf16" if backend in ("emulated", "cuda") else "f32")
+    return Layer(run, "bf16" if backend in ("emulated", "simulated", "cuda") else "f32")
 
 
 def gelu_tanh(u):

@@ -77,7 +77,7 @@ def test_machine_code_uses_tensor_cores(assemble, cuda_tool):
 
 
 @pytest.mark.parametrize(
-    "backend", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+    "backend", ["emulated", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_forced_schedule_is_correct(request, run, backend, tmp_path, schedule):

@@ -42,11 +42,18 @@ def test_shape(run, tmp_path, shape):
     ],
     ids=str,
 )
-def test_token_counts(run, tmp_path, shape, dtype):
+def test_token_counts(run, backend, tmp_path, shape, dtype):
+    large = [] if backend == "simulated" else [1025, 3001]
     # The small batch at the end runs over what the large one left behind.
-    run.check(shape.write_config(tmp_path), [*AROUND_TILE_EDGES, 1025, 3001, 3], dtype=dtype)
+    run.check(shape.write_config(tmp_path), [*AROUND_TILE_EDGES, *large, 3], dtype=dtype)
 
 
+# The simulator would take minutes.
+@pytest.mark.parametrize(
+    "backend",
+    ["cpu", "emulated", "emulated-plain", pytest.param("cuda", marks=pytest.mark.gpu)],
+    indirect=True,
+)
 def test_more_rows_on_an_expert_than_16_bits_count(run, tmp_path):
     run.check(Shape(16, 8, 2, 2).write_config(tmp_path), [66000])
 

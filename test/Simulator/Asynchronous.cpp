@@ -1,0 +1,202 @@
+//===- Asynchronous.cpp - mbarrier, cp.async, TMA and wgmma ---------------===//
+
+#include "Block.h"
+
+#include <array>
+#include <cstring>
+
+using namespace simulator;
+
+constexpr uint64_t kRowBytes = 128;
+constexpr uint64_t kChunkBytes = 16;
+
+/// The 128-byte swizzle: bits 7 to 9 of an address flip its bits 4 to 6.
+static uint64_t swizzle(uint64_t address) {
+  return address ^ (address >> 7 & 7) << 4;
+}
+
+//===----------------------------------------------------------------------===//
+// mbarrier
+//===----------------------------------------------------------------------===//
+
+void Mbarrier::update(int64_t arrivals, int64_t moreBytes) {
+  pending -= arrivals;
+  bytes += moreBytes;
+  if (pending < 0)
+    fault("more arrivals than an mbarrier expects");
+  if (pending == 0 && bytes == 0) {
+    parity ^= 1;
+    pending = expected;
+  }
+}
+
+static bool initialise(Block &block, Thread &thread, const Instruction &i) {
+  block.shared(thread.read32(i[0]), sizeof(uint64_t));
+  int64_t count = thread.read32(i[1]);
+  block.mbarriers[thread.read32(i[0])] = {count, count};
+  return true;
+}
+
+static bool arrive(Block &block, Thread &thread, const Instruction &i) {
+  block.mbarrier(thread.read32(i[1]))
+      .update(1, i.has("expect_tx") ? thread.read32(i[2]) : 0);
+  return true;
+}
+
+static bool waitForParity(Block &block, Thread &thread, const Instruction &i) {
+  thread.write(i[0], 1);
+  return block.mbarrier(thread.read32(i[1])).parity != thread.read32(i[2]);
+}
+
+//===----------------------------------------------------------------------===//
+// Copies
+//===----------------------------------------------------------------------===//
+
+static bool copyChunk(Block &block, Thread &thread, const Instruction &i) {
+  std::byte *to = block.shared(thread.read32(i[0]), kChunkBytes);
+  const std::byte *from = block.global(thread.read(i[1]), kChunkBytes);
+  size_t bytes = i.groups.size() > 3 ? thread.read32(i[3]) : kChunkBytes;
+  // From now on the old contents are gone.
+  std::memset(to, 0xff, kChunkBytes);
+  ++thread.copiesInFlight;
+  block.copies.emplace_back([=, &thread] {
+    std::memset(to, 0, kChunkBytes);
+    std::memcpy(to, from, bytes);
+    --thread.copiesInFlight;
+  });
+  return true;
+}
+
+static bool arriveAfterCopies(Block &block, Thread &thread,
+                              const Instruction &i) {
+  ++thread.copiesInFlight;
+  block.copies.emplace_back(
+      [&barrier = block.mbarrier(thread.read32(i[0])), &thread] {
+        barrier.update(1, 0);
+        --thread.copiesInFlight;
+      });
+  return true;
+}
+
+static bool waitForCopies(Block &, Thread &thread, const Instruction &) {
+  return thread.copiesInFlight == 0;
+}
+
+static bool copyBox(Block &block, Thread &thread, const Instruction &i) {
+  const std::vector<Operand> &source = i.groups[1];
+  TensorMap map{};
+  std::memcpy(&map, &block.launch.parameters.at(thread.read(source[0])),
+              sizeof(map));
+  uint32_t start = thread.read32(i[0]);
+  block.shared(start, kRowBytes);
+  std::array<uint64_t, 3> first{thread.read32(source[1]),
+                                thread.read32(source[2]),
+                                thread.read32(source[3])};
+  uint64_t bytes = kRowBytes * map.box[1] * map.box[2];
+  for (uint64_t at = 0; at < bytes; at += kRowBytes)
+    std::memset(block.shared(start + at, kRowBytes), 0xff, kRowBytes);
+
+  Mbarrier &barrier = block.mbarrier(thread.read32(i[2]));
+  block.copies.emplace_back([=, &block, &barrier] {
+    for (uint64_t at = 0; at < bytes; at += kChunkBytes) {
+      uint64_t x = first[0] + at % kRowBytes / 2;
+      uint64_t y = first[1] + at / kRowBytes % map.box[1];
+      uint64_t z = first[2] + at / kRowBytes / map.box[1];
+      uint64_t from =
+          map.base + 2 * x + y * map.strideBytes[0] + z * map.strideBytes[1];
+      std::byte *to = block.shared(swizzle(start + at), kChunkBytes);
+      if (x < map.shape[0] && y < map.shape[1] && z < map.shape[2])
+        std::memcpy(to, block.global(from, kChunkBytes), kChunkBytes);
+      else
+        std::memset(to, 0, kChunkBytes);
+    }
+    barrier.update(0, -static_cast<int64_t>(bytes));
+  });
+  return true;
+}
+
+//===----------------------------------------------------------------------===//
+// wgmma
+//===----------------------------------------------------------------------===//
+
+using Row = std::array<float, 16>;
+
+static Row readRow(Block &block, uint64_t descriptor, uint64_t row, Type type) {
+  constexpr uint64_t kField = 0x3fff;
+  if (descriptor >> 62 != 1)
+    block.fail("a descriptor without the 128-byte swizzle");
+  uint64_t address = (descriptor & kField) * 16 +
+                     row / 8 * (descriptor >> 32 & kField) * 16 +
+                     row % 8 * kRowBytes;
+  std::array<uint16_t, 16> bits{};
+  for (uint64_t half = 0; half < 2; ++half)
+    std::memcpy(
+        &bits[8 * half],
+        block.shared(swizzle(address + half * kChunkBytes), kChunkBytes),
+        kChunkBytes);
+  Row values{};
+  for (size_t k = 0; k < values.size(); ++k)
+    values[k] = toFloat(bits[k], type);
+  return values;
+}
+
+static bool multiply(Block &block, Thread &thread, const Instruction &i) {
+  uint64_t a = thread.read(i[1]);
+  uint64_t b = thread.read(i[2]);
+  bool accumulates = thread.read(i[3]) & 1;
+  thread.products.back().emplace_back([=, &block, &thread, &i] {
+    unsigned lane = thread.id % kWarpSize;
+    unsigned row = thread.id / kWarpSize % 4 * 16 + lane / 4;
+    const Row left[] = {readRow(block, a, row, i.types[1]),
+                        readRow(block, a, row + 8, i.types[1])};
+    const std::vector<Operand> &sums = i.groups[0];
+    for (size_t n = 0; n < sums.size() / 2; ++n) {
+      Row right =
+          readRow(block, b, n / 2 * 8 + 2 * (lane % 4) + n % 2, i.types[2]);
+      for (size_t half = 0; half < 2; ++half) {
+        const Operand &target = sums[n / 2 * 4 + 2 * half + n % 2];
+        float sum = accumulates ? toFloat(thread.read(target), i.types[0]) : 0;
+        for (size_t k = 0; k < right.size(); ++k)
+          sum += left[half][k] * right[k];
+        thread.write(target, fromFloat(sum, i.types[0]));
+      }
+    }
+  });
+  return true;
+}
+
+/// These instructions are `.aligned`: no lane goes on before the others have
+/// come, which lets one lane release a stage for its warp.
+static bool controlProducts(Block &block, Thread &thread,
+                            const Instruction &i) {
+  constexpr unsigned kFirstMeeting = 64;
+  for (Thread *lane :
+       block.meet(thread, kFirstMeeting + thread.id / kWarpSize, kWarpSize)) {
+    if (i.has("commit_group"))
+      lane->products.emplace_back();
+    while (i.has("wait_group") &&
+           lane->products.size() > 1 + lane->read(i[0])) {
+      for (auto &product : lane->products.front())
+        product();
+      lane->products.pop_front();
+    }
+  }
+  return false;
+}
+
+Handler simulator::findAsynchronous(const Instruction &i) {
+  static const std::pair<std::string_view, Handler> kByPrefix[] = {
+      {"mbarrier.init", initialise},
+      {"mbarrier.arrive", arrive},
+      {"mbarrier.try_wait.parity", waitForParity},
+      {"cp.async.cg.shared.global", copyChunk},
+      {"cp.async.mbarrier.arrive.noinc", arriveAfterCopies},
+      {"cp.async.wait_all", waitForCopies},
+      {"cp.async.bulk.tensor.3d.shared::cluster.global", copyBox},
+      {"wgmma.mma_async", multiply},
+      {"wgmma.", controlProducts}};
+  for (auto [prefix, handler] : kByPrefix)
+    if (i.text.compare(0, prefix.size(), prefix) == 0)
+      return handler;
+  return nullptr;
+}

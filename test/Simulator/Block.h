@@ -1,0 +1,113 @@
+//===- Block.h - One thread block, running ----------------------*- C++ -*-===//
+//
+// Each thread runs until it must wait. Copies land only when no thread can go
+// on, and a wgmma reads its operands only when it is waited for. That is the
+// latest that the PTX manual allows, so a missing wait gives a wrong result.
+// Registers and shared memory start as NaN.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef SIMULATOR_BLOCK_H
+#define SIMULATOR_BLOCK_H
+
+#include "Program.h"
+
+#include <deque>
+#include <functional>
+
+namespace simulator {
+
+constexpr unsigned kWarpSize = 32;
+
+/// What `cuTensorMapEncodeTiled` writes; dimensions from the innermost.
+struct TensorMap {
+  uint64_t base;
+  uint64_t shape[3];
+  uint64_t strideBytes[2];
+  uint32_t box[3];
+};
+
+struct Thread {
+  unsigned id = 0;
+  size_t position = 0;
+  bool exited = false;
+  /// Stopped at a barrier or a warp operation, until another thread ends that.
+  bool parked = false;
+  bool waitedForPreviousKernel = false;
+  std::vector<uint64_t> registers;
+  unsigned copiesInFlight = 0;
+  /// Groups of wgmma; the last is still open.
+  std::deque<std::vector<std::function<void()>>> products{1};
+
+  uint64_t read(const Operand &operand) const {
+    return registers[operand.reg] + operand.addend;
+  }
+  uint32_t read32(const Operand &operand) const { return read(operand); }
+  void write(const Operand &operand, uint64_t value) {
+    registers[operand.reg] = value;
+  }
+};
+
+struct Mbarrier {
+  int64_t expected = 0;
+  int64_t pending = 0;
+  int64_t bytes = 0;
+  unsigned parity = 0;
+
+  void update(int64_t arrivals, int64_t moreBytes);
+};
+
+struct Launch {
+  const Kernel *kernel;
+  unsigned blocks;
+  unsigned threads;
+  unsigned sharedBytes;
+  /// Whether it may overlap its predecessor.
+  bool isEarly;
+  std::vector<std::byte> parameters;
+};
+
+class Block {
+public:
+  Block(const Launch &launch, unsigned index);
+  void run();
+
+  /// Checked for bounds, and for alignment to `bytes`.
+  std::byte *shared(uint64_t address, size_t bytes);
+  std::byte *global(uint64_t address, size_t bytes);
+  Mbarrier &mbarrier(uint32_t address);
+
+  /// Parks `thread` at `meeting`. The last of `count` to arrive gets the whole
+  /// party, all moved past the instruction; the others get nothing.
+  std::vector<Thread *> meet(Thread &thread, unsigned meeting, size_t count);
+
+  [[noreturn]] void fail(const std::string &message) const;
+
+  const Launch &launch;
+  std::vector<Thread> threads;
+  std::map<uint32_t, Mbarrier> mbarriers;
+  std::deque<std::function<void()>> copies;
+  /// Whether anything has happened in this round that could end a wait.
+  bool progressed = false;
+
+private:
+  void runThread(Thread &thread);
+
+  unsigned index;
+  const Instruction *current = nullptr;
+  std::vector<std::byte> sharedMemory;
+  std::map<unsigned, std::vector<Thread *>> meetings;
+};
+
+/// Whether the range lies in one allocation of the driver.
+bool isAllocated(uint64_t address, size_t bytes);
+
+float toFloat(uint64_t bits, Type type);
+uint64_t fromFloat(float value, Type type);
+
+/// Cuts `bits` to the type's width, and extends the sign of a signed one.
+uint64_t extend(uint64_t bits, Type type);
+
+} // namespace simulator
+
+#endif // SIMULATOR_BLOCK_H

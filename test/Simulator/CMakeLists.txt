@@ -1,0 +1,16 @@
+# A stand-in for the CUDA driver. It has a folder of its own, which tests put on
+# LD_LIBRARY_PATH.
+add_library(MoeSimulator SHARED
+  Arithmetic.cpp
+  Asynchronous.cpp
+  Block.cpp
+  Driver.cpp
+  Memory.cpp
+  Parser.cpp
+  Warp.cpp)
+target_include_directories(MoeSimulator PRIVATE ${PROJECT_SOURCE_DIR}/lib)
+target_link_libraries(MoeSimulator PRIVATE MoeRuntimeHost)
+set_target_properties(MoeSimulator PROPERTIES
+  OUTPUT_NAME cuda
+  SOVERSION 1
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulator)

@@ -1,0 +1,224 @@
+//===- Driver.cpp - A CUDA driver that interprets PTX ---------------------===//
+//
+// With this library in the driver's place, moe-run takes its whole GPU path on
+// a machine that has none. That finds faults in indexing, swizzles, fragments,
+// barriers and launches. It is one more reading of the PTX manual, knows
+// nothing of memory ordering or time, and does not replace a run on hardware.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Runtime/Cuda/Driver.h"
+#include "Block.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+using namespace simulator;
+using moert::cuda::Handle;
+using moert::cuda::LaunchConfig;
+using Graph = std::vector<Launch>;
+
+constexpr int kSuccess = 0;
+constexpr int kInvalidValue = 1;
+constexpr int kInvalidImage = 200;
+constexpr int kNotFound = 500;
+constexpr int kUnsupportedInCapture = 900;
+constexpr size_t kAlignment = 256;
+
+/// The size of each allocation, by its address.
+static std::map<uint64_t, size_t> allocations;
+static std::unique_ptr<Graph> capture;
+
+bool simulator::isAllocated(uint64_t address, size_t bytes) {
+  auto found = allocations.upper_bound(address);
+  if (found == allocations.begin())
+    return false;
+  --found;
+  return address + bytes <= found->first + found->second;
+}
+
+static void execute(const Launch &launch) {
+  for (unsigned index = 0; index < launch.blocks; ++index)
+    Block(launch, index).run();
+}
+
+static int copy(void *to, const void *from, size_t bytes, const void *device) {
+  if (capture)
+    return kUnsupportedInCapture;
+  if (bytes == 0)
+    return kSuccess;
+  if (!isAllocated(reinterpret_cast<uint64_t>(device), bytes))
+    return kInvalidValue;
+  std::memcpy(to, from, bytes);
+  return kSuccess;
+}
+
+/// For handles that need only be distinct from null.
+static int makeToken(Handle *handle) {
+  *handle = &allocations;
+  return kSuccess;
+}
+
+template <typename T>
+static int answer(T *into, T value) {
+  *into = value;
+  return kSuccess;
+}
+
+extern "C" {
+
+// Checks each definition below against what the runtime calls.
+#define MOE_DECLARE(name, symbol, ...) int symbol(__VA_ARGS__);
+MOE_CUDA_FUNCTIONS(MOE_DECLARE)
+#undef MOE_DECLARE
+
+// NOLINTBEGIN(readability-identifier-naming): the names are NVIDIA's.
+int cuGetErrorString(int, const char **text) {
+  return answer<const char *>(text, "refused by the simulator");
+}
+int cuDriverGetVersion(int *version) { return answer(version, 12000); }
+int cuInit(unsigned) { return kSuccess; }
+int cuDeviceGet(int *device, int) { return answer(device, 0); }
+int cuDeviceGetName(char *name, int size, int) {
+  std::snprintf(name, size, "PTX simulator");
+  return kSuccess;
+}
+
+/// So few multiprocessors make each block loop over several items.
+int cuDeviceGetAttribute(int *value, int attribute, int) {
+  if (attribute == moert::cuda::CapabilityMajor)
+    return answer(value, 9);
+  return answer(value, attribute == moert::cuda::Multiprocessors ? 3 : 0);
+}
+
+int cuDevicePrimaryCtxRetain(Handle *context, int) {
+  return makeToken(context);
+}
+int cuDevicePrimaryCtxRelease_v2(int) {
+  if (!allocations.empty())
+    fault("device memory was leaked");
+  return kSuccess;
+}
+int cuCtxSetCurrent(Handle) { return kSuccess; }
+int cuStreamCreate(Handle *stream, unsigned) { return makeToken(stream); }
+int cuStreamDestroy_v2(Handle) { return kSuccess; }
+int cuEventCreate(Handle *event, unsigned) { return makeToken(event); }
+int cuEventDestroy_v2(Handle) { return kSuccess; }
+int cuEventRecord(Handle, Handle) { return kSuccess; }
+int cuEventSynchronize(Handle) { return kSuccess; }
+int cuEventElapsedTime(float *time, Handle, Handle) {
+  return answer(time, NAN);
+}
+
+int cuMemGetInfo_v2(size_t *, size_t *) { return kInvalidValue; }
+int cuMemAlloc_v2(void **memory, size_t bytes) {
+  if (capture)
+    return kUnsupportedInCapture;
+  *memory = operator new(bytes, std::align_val_t{kAlignment});
+  std::memset(*memory, 0xff, bytes);
+  allocations[reinterpret_cast<uint64_t>(*memory)] = bytes;
+  return kSuccess;
+}
+int cuMemFree_v2(void *memory) {
+  allocations.erase(reinterpret_cast<uint64_t>(memory));
+  operator delete(memory, std::align_val_t{kAlignment});
+  return kSuccess;
+}
+int cuMemcpyHtoD_v2(void *to, const void *from, size_t bytes) {
+  return copy(to, from, bytes, to);
+}
+int cuMemcpyDtoH_v2(void *to, const void *from, size_t bytes) {
+  return copy(to, from, bytes, from);
+}
+int cuMemsetD8_v2(void *to, unsigned char value, size_t bytes) {
+  return copy(to, std::vector<unsigned char>(bytes, value).data(), bytes, to);
+}
+
+int cuModuleLoadData(Handle *module, const void *image) {
+  const auto *text = static_cast<const char *>(image);
+  if (std::strncmp(text, "\177ELF", 4) == 0)
+    return kInvalidImage;
+  return answer<Handle>(module, new Program(parse(text)));
+}
+int cuModuleUnload(Handle module) {
+  delete static_cast<Program *>(module);
+  return kSuccess;
+}
+int cuModuleGetFunction(Handle *function, Handle module, const char *name) {
+  auto &program = *static_cast<Program *>(module);
+  auto found = program.find(name);
+  return found == program.end() ? kNotFound
+                                : answer<Handle>(function, &found->second);
+}
+int cuFuncSetAttribute(Handle function, int attribute, int value) {
+  constexpr int kMaxDynamicSharedBytes = 8;
+  if (attribute != kMaxDynamicSharedBytes)
+    return kSuccess;
+  static_cast<Kernel *>(function)->maxSharedBytes = value;
+  return value <= 227 * 1024 ? kSuccess : kInvalidValue;
+}
+
+int cuLaunchKernelEx(const LaunchConfig *config, Handle function,
+                     void **arguments, void **) {
+  const auto *kernel = static_cast<const Kernel *>(function);
+  Launch launch{kernel,
+                config->grid[0],
+                config->block[0],
+                config->sharedBytes,
+                config->numAttributes > 0,
+                std::vector<std::byte>(kernel->parameterBytes)};
+  if (launch.blocks == 0 || launch.threads > kernel->maxThreads ||
+      launch.sharedBytes > kernel->maxSharedBytes)
+    return kInvalidValue;
+  for (auto [offset, bytes] : kernel->parameters)
+    std::memcpy(&launch.parameters[offset], *arguments++, bytes);
+  if (capture)
+    capture->push_back(std::move(launch));
+  else
+    execute(launch);
+  return kSuccess;
+}
+
+/// Takes only what we use: three dimensions of 16-bit values, in boxes of
+/// 128-byte rows with the 128-byte swizzle.
+int cuTensorMapEncodeTiled(void *into, int type, uint32_t rank, void *base,
+                           const uint64_t *shape, const uint64_t *strides,
+                           const uint32_t *box, const uint32_t *, int,
+                           int swizzle, int, int) {
+  TensorMap map{reinterpret_cast<uint64_t>(base),
+                {shape[0], shape[1], shape[2]},
+                {strides[0], strides[1]},
+                {box[0], box[1], box[2]}};
+  if (type != 1 || rank != 3 || swizzle != 3 || box[0] != 64 ||
+      std::max(box[1], box[2]) > 256 || std::count(shape, shape + 3, 0) > 0 ||
+      reinterpret_cast<uint64_t>(into) % 64 != 0 ||
+      (map.base | strides[0] | strides[1]) % 16 != 0)
+    return kInvalidValue;
+  std::memcpy(into, &map, sizeof(map));
+  return kSuccess;
+}
+
+int cuStreamBeginCapture_v2(Handle, int) {
+  capture = std::make_unique<Graph>();
+  return kSuccess;
+}
+int cuStreamEndCapture(Handle, Handle *graph) {
+  return answer<Handle>(graph, capture.release());
+}
+int cuGraphInstantiateWithFlags(Handle *executable, Handle graph, uint64_t) {
+  return answer<Handle>(executable, new Graph(*static_cast<Graph *>(graph)));
+}
+int cuGraphLaunch(Handle executable, Handle) {
+  for (const Launch &launch : *static_cast<Graph *>(executable))
+    execute(launch);
+  return kSuccess;
+}
+int cuGraphDestroy(Handle graph) {
+  delete static_cast<Graph *>(graph);
+  return kSuccess;
+}
+int cuGraphExecDestroy(Handle executable) { return cuGraphDestroy(executable); }
+// NOLINTEND(readability-identifier-naming)
+
+} // extern "C"

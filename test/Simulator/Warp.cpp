@@ -1,0 +1,77 @@
+//===- Warp.cpp - Instructions that a whole warp executes together --------===//
+
+#include "Block.h"
+
+#include <algorithm>
+#include <cstring>
+
+using namespace simulator;
+
+/// `lanes` points at the warp's first thread.
+using WarpHandler = void (*)(Block &, Thread *lanes, const Instruction &);
+
+template <WarpHandler Execute>
+static bool together(Block &block, Thread &thread, const Instruction &i) {
+  constexpr unsigned kNumBarriers = 16;
+  size_t warp = thread.id / kWarpSize;
+  if (!block.meet(thread, kNumBarriers + warp, kWarpSize).empty())
+    Execute(block, &block.threads[warp * kWarpSize], i);
+  return false;
+}
+
+static void shuffle(Block &block, Thread *lanes, const Instruction &i) {
+  bool isUp = i.has("up");
+  if (lanes[0].read32(i[3]) != (isUp ? 0 : kWarpSize - 1))
+    block.fail("a shuffle within part of a warp");
+  uint32_t results[kWarpSize];
+  for (unsigned lane = 0; lane < kWarpSize; ++lane) {
+    unsigned source = lanes[lane].read32(i[2]) % kWarpSize;
+    if (isUp)
+      source = lane >= source ? lane - source : lane;
+    else if (i.has("bfly"))
+      source ^= lane;
+    results[lane] = lanes[source].read32(i[1]);
+  }
+  for (unsigned lane = 0; lane < kWarpSize; ++lane)
+    lanes[lane].write(i[0], results[lane]);
+}
+
+static void reduce(Block &, Thread *lanes, const Instruction &i) {
+  auto valueOf = [&](unsigned lane) {
+    return static_cast<int64_t>(extend(lanes[lane].read(i[1]), i.types[0]));
+  };
+  int64_t result = valueOf(0);
+  for (unsigned lane = 1; lane < kWarpSize; ++lane) {
+    if (i.has("add"))
+      result += valueOf(lane);
+    else
+      result = i.has("min") ? std::min(result, valueOf(lane))
+                            : std::max(result, valueOf(lane));
+  }
+  for (unsigned lane = 0; lane < kWarpSize; ++lane)
+    lanes[lane].write(i[0], result);
+}
+
+/// Lane l holds elements (l / 4, 2 (l % 4) + {0, 1}) of each 8 x 8 matrix. Lane
+/// 8 m + r has the address of row r of matrix m, as it is stored.
+static void storeMatrices(Block &block, Thread *lanes, const Instruction &i) {
+  bool transposes = i.has("trans");
+  for (size_t matrix = 0; matrix < i.groups[1].size(); ++matrix) {
+    for (size_t element = 0; element < 64; ++element) {
+      uint16_t value =
+          lanes[element / 2].read32(i.groups[1][matrix]) >> (element % 2 * 16);
+      size_t row = transposes ? element % 8 : element / 8;
+      size_t column = transposes ? element / 8 : element % 8;
+      std::byte *to = block.shared(lanes[8 * matrix + row].read32(i[0]), 16);
+      std::memcpy(to + 2 * column, &value, sizeof(value));
+    }
+  }
+}
+
+Handler simulator::findWarpOperation(const Instruction &i) {
+  if (i.parts[0] == "shfl" && !i.has("down"))
+    return together<shuffle>;
+  if (i.parts[0] == "redux" && (i.has("add") || i.has("min") || i.has("max")))
+    return together<reduce>;
+  return i.parts[0] == "stmatrix" ? together<storeMatrices> : nullptr;
+}
