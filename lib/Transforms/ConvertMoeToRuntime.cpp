@@ -62,7 +62,7 @@ Value ForwardEmitter::allocate(int64_t bytes) {
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPointToStart(&function.front());
   return LLVM::AllocaOp::create(b, pointer, b.getI8Type(), b.i64(bytes),
-                                /*alignment=*/64);
+                                /*alignment=*/moert::kTensorMapBytes);
 }
 
 Value ForwardEmitter::spill(ArrayRef<Value> values) {

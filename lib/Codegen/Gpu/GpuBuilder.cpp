@@ -160,7 +160,7 @@ LLVM::LLVMFuncOp moe::createGpuKernel(tile::KernelOp kernel, KernelTable &table,
                         TypeAttr::get(LLVM::LLVMArrayType::get(
                             b.getI8Type(), kTensorMapBytes)));
     function.setArgAttr(i, LLVM::LLVMDialect::getAlignAttrName(),
-                        b.getI64IntegerAttr(64));
+                        b.getI64IntegerAttr(kTensorMapBytes));
     function.setArgAttr(i, NVVMDialect::getGridConstantAttrName(),
                         b.getUnitAttr());
   }

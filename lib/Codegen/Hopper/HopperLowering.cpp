@@ -95,6 +95,10 @@ void Pipeline::emitProducers(Val warp, bool fetchWeightsEarly) {
     runRole([&](const WorkItem &item, Ring::Position position) {
       return copyWeights(b, ring, item, tensorMaps[0], position);
     });
+    // Without the wait, nothing has dropped an earlier forward's work list from
+    // this multiprocessor's cache.
+    if (fetchWeightsEarly)
+      b.getBlock()->walk([](LLVM::LoadOp load) { load.setVolatile_(true); });
   });
 
   Val thread = b.threadId() - kWarpSize;

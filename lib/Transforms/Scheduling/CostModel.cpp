@@ -43,8 +43,9 @@ static Tiling estimateTiling(const Product &product, const Schedule &schedule) {
 
   Tiling tiling;
   double first = std::max(1.0, std::floor(mean - spread));
-  for (double rows = first; rows <= std::min(tokens, mean + spread);
-       rows += stride) {
+  double last = std::min(tokens, mean + spread);
+  for (int64_t i = 0; i <= static_cast<int64_t>((last - first) / stride); ++i) {
+    double rows = first + static_cast<double>(i) * stride;
     double share = groups * stride;
     if (chance < 1)
       share *=
