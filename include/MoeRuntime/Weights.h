@@ -9,10 +9,13 @@ namespace moert {
 
 struct Weights {
   Buffer memory;
-  size_t bytes = 0;
+
   /// One for each recipe.
   std::vector<void *> pointers;
 };
+
+/// The memory that `loadWeights` takes.
+size_t getWeightBytes(const std::vector<WeightRecipe> &recipes);
 
 /// Applies `recipes`. Checks every tensor before it allocates, and holds only a
 /// few panels on the host at a time.

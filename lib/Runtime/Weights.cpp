@@ -164,32 +164,36 @@ static Status loadVector(const WeightRecipe &recipe, const TensorSource &source,
   return device.upload(into, values.data(), values.size());
 }
 
+static size_t getAlignedBytes(const WeightRecipe &recipe) {
+  constexpr size_t kAlignment = 1024;
+  size_t bytes = recipe.layout ? Packer(recipe, *recipe.layout).getBytes()
+                               : recipe.shape[0] * sizeOf(recipe.type);
+  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+size_t moert::getWeightBytes(const std::vector<WeightRecipe> &recipes) {
+  size_t bytes = 0;
+  for (const WeightRecipe &recipe : recipes)
+    bytes += getAlignedBytes(recipe);
+  return bytes;
+}
+
 Result<Weights> moert::loadWeights(const std::vector<WeightRecipe> &recipes,
                                    const TensorSource &source, Device &device) {
-  constexpr size_t kAlignment = 1024;
-  Weights weights;
-  std::vector<size_t> offsets;
-  for (const WeightRecipe &recipe : recipes) {
-    size_t bytes = recipe.shape[0] * sizeOf(recipe.type);
-    if (recipe.layout) {
-      Packer packer(recipe, *recipe.layout);
-      MOE_TRY(packer.check(source));
-      bytes = packer.getBytes();
-    } else {
-      MOE_TRY(source.check(recipe.sources[0].name, recipe.shape));
-    }
-    offsets.push_back(weights.bytes);
-    weights.bytes += (bytes + kAlignment - 1) / kAlignment * kAlignment;
-  }
+  for (const WeightRecipe &recipe : recipes)
+    MOE_TRY(recipe.layout ? Packer(recipe, *recipe.layout).check(source)
+                          : source.check(recipe.sources[0].name, recipe.shape));
 
-  MOE_ASSIGN(weights.memory, device.allocate(weights.bytes, "the weights"));
+  Weights weights;
+  MOE_ASSIGN(weights.memory,
+             device.allocate(getWeightBytes(recipes), "the weights"));
+  auto *into = static_cast<std::byte *>(weights.memory.get());
   for (const WeightRecipe &recipe : recipes) {
-    void *into = static_cast<std::byte *>(weights.memory.get()) +
-                 offsets[weights.pointers.size()];
-    weights.pointers.push_back(into);
     MOE_TRY(recipe.layout
                 ? Packer(recipe, *recipe.layout).load(source, device, into)
                 : loadVector(recipe, source, device, into));
+    weights.pointers.push_back(into);
+    into += getAlignedBytes(recipe);
   }
   return weights;
 }

@@ -1,6 +1,7 @@
 """Options, file formats, reports and refusals."""
 
 import json
+import os
 import re
 import shutil
 
@@ -99,6 +100,15 @@ def test_seed_decides_the_random_values(cpu, tmp_path):
     config = SMALL.write_config(tmp_path)
     first, other, again = (cpu.output(config, "--seed", seed).tobytes() for seed in (1, 2, 1))
     assert first == again != other
+
+
+def test_hopper_target_compiles_without_a_gpu(moe_run, tmp_path):
+    moe_run.environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    args = [SMALL.write_config(tmp_path), "--target", "sm_90a"]
+    (batch,) = moe_run.report(*args)["runs"]
+    assert batch["output_rms"] is None
+    assert "wgmma" in [kernel["unit"] for kernel in batch["kernels"]]
+    assert "no GPU" in moe_run.refuse(*args, "--check")
 
 
 @pytest.mark.gpu

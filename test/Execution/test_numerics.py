@@ -16,6 +16,16 @@ def test_separate_runs_give_the_same_bits(run, tmp_path):
     assert first.tobytes() == second.tobytes()
 
 
+def test_batch_invariant_gives_a_token_the_same_bits_in_any_batch(run, tmp_path):
+    # A long sum with few columns is split differently at each of these sizes otherwise.
+    config = Shape(1024, 16, 4, 2).write_config(tmp_path)
+    tokens = np.random.default_rng(0).standard_normal((150, 1024))
+    outputs = [run.apply(tokens[:count], config, "--batch-invariant") for count in (150, 9, 1)]
+    assert outputs[0].std() > 0
+    for part in outputs[1:]:
+        assert part.tobytes() == outputs[0][: len(part)].tobytes()
+
+
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
 def test_rows_that_are_not_numbers_leave_the_others_alone(run, name):
     case = Case(FIXTURES / name)

@@ -41,7 +41,7 @@ static json::Object toJson(const Run &run) {
   }
   json::Object object{{"tokens", run.numTokens},
                       {"forced", textOrNull(run.forcedSchedule)},
-                      {"output_rms", number(run.outputRms)},
+                      {"output_rms", number(run.outputRms.value_or(NAN))},
                       {"kernels", std::move(kernels)}};
   if (const auto &check = run.check)
     object["check"] = json::Object{{"error", number(check->error)},
@@ -84,8 +84,11 @@ void moerun::printHeading(llvm::raw_ostream &os, const Report &report) {
 }
 
 void moerun::printRun(llvm::raw_ostream &os, const Run &run, bool explain) {
-  os << formatv("{0} token{1}: output RMS {2:f4}", run.numTokens,
-                run.numTokens == 1 ? "" : "s", run.outputRms);
+  os << run.numTokens << (run.numTokens == 1 ? " token: " : " tokens: ");
+  if (run.outputRms)
+    os << formatv("output RMS {0:f4}", *run.outputRms);
+  else
+    os << "not run";
   if (!run.forcedSchedule.empty())
     os << ", forcing " << run.forcedSchedule;
   os << '\n';

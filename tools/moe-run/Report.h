@@ -12,7 +12,8 @@ struct Run {
   int64_t numTokens = 0;
   std::string forcedSchedule;
   std::vector<moert::Manifest::Launch> kernels;
-  double outputRms = 0;
+  /// Absent if the layer was only compiled.
+  std::optional<double> outputRms;
   std::optional<CheckResult> check;
   std::optional<BenchResult> bench;
 };

@@ -18,7 +18,6 @@ public:
   Status prepare(const mlir::moe::CompileOptions &options);
 
   const moert::Manifest &getManifest() const { return layer.module.manifest; }
-  size_t getWeightBytes() const { return weights.bytes; }
 
   Result<moert::Buffer> upload(const Batch &batch);
   Result<moert::Buffer> allocateOutput(int64_t numTokens);

@@ -31,6 +31,10 @@ Result<Target> moerun::chooseTarget(const Options &options) {
                                               : TargetChoice::Turing;
     } else if (choice == TargetChoice::Auto && !emitsGpuCode) {
       choice = TargetChoice::Cpu;
+    } else if (isNamed && !options.check && !options.bench &&
+               options.output.empty()) {
+      note("compiling only, as there is no GPU to run on: " +
+           gpu.error().message);
     } else if (isEmitting) {
       choice = TargetChoice::Hopper;
     } else {

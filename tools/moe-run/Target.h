@@ -9,7 +9,7 @@
 namespace moerun {
 
 struct Target {
-  /// Null only when emitting for a GPU that is not there.
+  /// Null when compiling for a GPU that is not there.
   std::unique_ptr<moert::Device> device;
   /// All but the token counts and the forced schedule.
   mlir::moe::CompileOptions compile;

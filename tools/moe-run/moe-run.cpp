@@ -85,6 +85,9 @@ private:
   Status prepareInputs();
   Status runBatches(Runner *runner, const std::string &schedule);
   Status runCompiled();
+  Status compileOnly(moe::CompileOptions compile);
+  void describe(const moert::Manifest &manifest);
+  void add(Run run);
 
   const Model &model;
   const Options &options;
@@ -113,14 +116,22 @@ Status Job::prepareInputs() {
   return {};
 }
 
+void Job::add(Run run) {
+  if (!options.json) {
+    if (report.runs.empty())
+      printHeading(llvm::outs(), report);
+    printRun(llvm::outs(), run, options.explain);
+    llvm::outs().flush();
+  }
+  report.runs.push_back(std::move(run));
+}
+
 /// Without a runner, the reference computes the output.
 Status Job::runBatches(Runner *runner, const std::string &schedule) {
-  if (!options.json && report.runs.empty())
-    printHeading(llvm::outs(), report);
   for (int64_t count : counts) {
     Batch random = makeRandomBatch(model, given ? 0 : count, options.seed);
     const Batch &input = given ? *given : random;
-    Run run{count, schedule, {}, 0, {}, {}};
+    Run run{count, schedule, {}, {}, {}, {}};
     MOE_ASSIGN(output, runner ? runner->run(input, options.check)
                               : runReference(model, input));
     run.outputRms = getRms(output);
@@ -133,32 +144,52 @@ Status Job::runBatches(Runner *runner, const std::string &schedule) {
       auto seed = given ? std::nullopt : std::optional(options.seed);
       MOE_ASSIGN(run.bench, bench(*runner, input, seed));
     }
-    if (!options.json)
-      printRun(llvm::outs(), run, options.explain);
-    llvm::outs().flush();
-    report.runs.push_back(std::move(run));
+    add(std::move(run));
   }
   return {};
+}
+
+Status Job::compileOnly(moe::CompileOptions compile) {
+  report.device = "no device";
+  for (const std::string &schedule : options.schedules) {
+    compile.schedule.force = schedule;
+    MOE_ASSIGN(moe::CompiledLayer layer, moe::compile(*model.module, compile));
+    describe(layer.module.manifest);
+    for (int64_t count : counts)
+      add({count,
+           schedule,
+           layer.module.manifest.findVariant(count)->launches,
+           {},
+           {},
+           {}});
+  }
+  return {};
+}
+
+void Job::describe(const moert::Manifest &manifest) {
+  if (report.runs.empty())
+    notePlainKernels(manifest);
+  report.target = manifest.target;
+  report.weightBytes = moert::getWeightBytes(manifest.weights);
+  report.workspaceBytes =
+      std::max(report.workspaceBytes, manifest.getWorkspaceBytes());
 }
 
 Status Job::runCompiled() {
   MOE_ASSIGN(Target target, chooseTarget(options));
   setTokenCounts(target.compile, options, counts);
+  if (!target.device)
+    return compileOnly(target.compile);
   const moert::DeviceInfo &info = target.device->getInfo();
   report.device = info.name;
   if (!target.compile.forGpu)
     report.device += " (" + std::to_string(info.processors) + " threads)";
-  report.target = target.compile.schedule.target;
 
   Runner runner(model, *target.device);
   for (const std::string &schedule : options.schedules) {
     target.compile.schedule.force = schedule;
     MOE_TRY(runner.prepare(target.compile));
-    if (report.runs.empty())
-      notePlainKernels(runner.getManifest());
-    report.weightBytes = runner.getWeightBytes();
-    report.workspaceBytes = std::max(report.workspaceBytes,
-                                     runner.getManifest().getWorkspaceBytes());
+    describe(runner.getManifest());
     MOE_TRY(runBatches(&runner, schedule));
   }
   return {};
