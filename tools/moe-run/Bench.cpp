@@ -20,19 +20,43 @@ static int64_t countForwards(const Runner &runner, int64_t numTokens) {
   return numTokens <= 256 ? 16 : 4;
 }
 
-static Result<double> measureMedian(const moert::Replay &replay,
-                                    double budgetMicroseconds) {
-  constexpr size_t kFewest = 5;
-  constexpr size_t kMost = 101;
-  MOE_TRY(replay());
-  std::vector<double> times;
-  for (double spent = 0; times.size() < kFewest ||
-                         (times.size() < kMost && spent < budgetMicroseconds);
-       spent += times.back()) {
-    MOE_ASSIGN(times.emplace_back(), replay());
+/// The median time of each replay. They take turns, so that a device that slows
+/// down as it heats up slows them all alike.
+static Result<std::vector<double>>
+measureMedians(llvm::ArrayRef<moert::Replay> replays) {
+  constexpr size_t kFewestRounds = 5;
+  constexpr size_t kMostRounds = 101;
+  constexpr double kBudgetMicroseconds = 2e5;
+  for (const moert::Replay &replay : replays)
+    MOE_TRY(replay());
+  std::vector<std::vector<double>> times(replays.size());
+  double spent = 0;
+  for (size_t round = 0; round < kFewestRounds ||
+                         (round < kMostRounds && spent < kBudgetMicroseconds);
+       ++round) {
+    for (auto [replay, own] : llvm::zip(replays, times)) {
+      MOE_ASSIGN(own.emplace_back(), replay());
+      spent += own.back();
+    }
   }
-  llvm::sort(times);
-  return times[times.size() / 2];
+  std::vector<double> medians;
+  for (std::vector<double> &own : times) {
+    llvm::sort(own);
+    medians.push_back(own[own.size() / 2]);
+  }
+  return medians;
+}
+
+/// Shares out `total` by the steps between the times of ever longer forwards.
+static std::vector<double> shareOut(double total, llvm::ArrayRef<double> upTo) {
+  std::vector<double> shares;
+  double before = 0;
+  for (double time : upTo) {
+    double after = std::clamp(time, before, upTo.back());
+    shares.push_back((after - before) / upTo.back() * total);
+    before = after;
+  }
+  return shares;
 }
 
 Result<BenchResult> moerun::bench(Runner &runner, const Batch &input,
@@ -59,29 +83,21 @@ Result<BenchResult> moerun::bench(Runner &runner, const Batch &input,
   }
   MOE_ASSIGN(Buffer output, runner.allocateOutput(numTokens));
 
-  auto measure = [&](int64_t numLaunches, double budget) -> Result<double> {
-    auto enqueue = [&]() -> Status {
+  std::vector<moert::Replay> replays;
+  for (int64_t count = 1; count <= static_cast<int64_t>(launches.size());
+       ++count) {
+    auto enqueue = [&, count]() -> Status {
       for (const Buffer &in : inputs)
-        MOE_TRY(runner.forward(
-            {numTokens, in.get(), output.get(), {}, {}, numLaunches}));
+        MOE_TRY(
+            runner.forward({numTokens, in.get(), output.get(), {}, {}, count}));
       return {};
     };
-    MOE_ASSIGN(moert::Replay replay, runner.device.record(enqueue));
-    MOE_ASSIGN(double median, measureMedian(replay, budget));
-    return median * share;
-  };
-  auto numLaunches = static_cast<int64_t>(launches.size());
-  MOE_ASSIGN(result.median, measure(numLaunches, 2e5));
-  double before = 0;
-  for (int64_t i = 0; i < numLaunches; ++i) {
-    double after = result.median;
-    if (i + 1 < numLaunches) {
-      MOE_ASSIGN(after, measure(i + 1, 5e4));
-    }
-    after = std::clamp(after, before, result.median);
-    result.kernels[i] = after - before;
-    before = after;
+    MOE_ASSIGN(replays.emplace_back(), runner.device.record(enqueue));
   }
+  MOE_ASSIGN(std::vector<double> whole, measureMedians(replays.back()));
+  MOE_ASSIGN(std::vector<double> upTo, measureMedians(replays));
+  result.median = whole[0] * share;
+  result.kernels = shareOut(result.median, upTo);
 
   bool usesTensorCores = !runner.getManifest().gpuKernels.empty() &&
                          llvm::any_of(launches, [](const auto &launch) {

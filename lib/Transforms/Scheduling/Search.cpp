@@ -30,16 +30,13 @@ static Product describe(FusedGemmOp op, int64_t numTokens, TargetAttr target) {
           !plan};
 }
 
-/// As many stages as fit. Narrow tiles keep to half of the shared memory, so
-/// that the next kernel can start, and fetch weights, beside this one.
+/// As many stages as fit. A deep ring also lets a product fetch more weights
+/// while its predecessor ends, which gains more than running beside it does.
 static int64_t chooseStages(Schedule schedule) {
-  constexpr int64_t kMaxStages = 16;
-  constexpr int64_t kHalfSharedBytes = int64_t{112} * 1024;
-  int64_t budget =
-      schedule.rows <= 16 ? kHalfSharedBytes : hopper::kMaxSharedBytes;
+  constexpr int64_t kMaxStages = 24;
   schedule.stages = kMaxStages;
   while (schedule.stages > 2 &&
-         hopper::getSharedLayout(schedule).totalBytes > budget)
+         hopper::getSharedLayout(schedule).totalBytes > hopper::kMaxSharedBytes)
     --schedule.stages;
   return schedule.stages;
 }
