@@ -147,7 +147,11 @@ def test_bench(run, tmp_path):
     assert bench["tflops"] == pytest.approx(flops / bench["median_us"] / 1e6, rel=0.05)
     assert bench["floor_us"] > 0
     assert bench["gbps"] > 0
-    assert min(kernel["us"] for kernel in result["kernels"]) > 0
+    # A kernel's time is what it adds, which for a short one can be lost in the noise.
+    times = {kernel["name"]: kernel["us"] for kernel in result["kernels"]}
+    assert min(times.values()) >= 0
+    assert times["gate_up"] + times["down"] > 0
+    assert sum(times.values()) == pytest.approx(bench["median_us"])
 
 
 def test_missing_model(refuse, tmp_path):
