@@ -255,3 +255,14 @@ def test_unusable_option(refuse, case, option, value, cause):
 
 def test_output_folder_missing(cpu, case, tmp_path):
     assert "nowhere" in cpu.refuse(*case.args, "--output", tmp_path / "nowhere/out.safetensors")
+
+
+def test_tokens_are_cut_from_the_input(cpu, case):
+    first = cpu.output(*case.args, "--tokens", 2)
+    assert_close(first, case.expected.reshape(-1, first.shape[-1])[:2], LIMITS["bf16"])
+    report = cpu.report(*case.args, "--tokens", "1,3", "--bench")
+    assert [run["tokens"] for run in report["runs"]] == [1, 3]
+
+
+def test_cannot_cut_more_tokens_than_the_input_has(refuse, case):
+    assert "cannot cut 9999 tokens from" in refuse(*case.args, "--tokens", 9999)

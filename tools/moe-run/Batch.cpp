@@ -19,6 +19,16 @@ std::vector<float> Batch::getTokens(int64_t first, int64_t count) const {
   return values;
 }
 
+Batch Batch::cut(int64_t first, int64_t count) const {
+  Batch result{{type, {count, getWidth()}, {}}};
+  size_t rowBytes = getWidth() * sizeOf(type);
+  result.data.resize(count * rowBytes);
+  for (int64_t row = 0; row < count; ++row)
+    std::copy_n(&data[(first + row) % getNumTokens() * rowBytes], rowBytes,
+                &result.data[row * rowBytes]);
+  return result;
+}
+
 Batch Batch::reshapeFor(const moert::Manifest::Tokens &kind) const {
   Batch result{{kind.type, shape, {}}};
   result.shape.back() = kind.width;

@@ -16,6 +16,9 @@ struct Batch : moert::HostTensor {
   /// `count` tokens from `first` on, as f32.
   std::vector<float> getTokens(int64_t first, int64_t count) const;
 
+  /// `count` tokens from `first` on, going round to the start as needed.
+  Batch cut(int64_t first, int64_t count) const;
+
   /// A batch of the same tokens and another width and type, all zeros.
   Batch reshapeFor(const moert::Manifest::Tokens &kind) const;
 };

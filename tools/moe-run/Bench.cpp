@@ -9,8 +9,6 @@
 
 #include "Bench.h"
 
-#include "MoeDialect/Reference/Reference.h"
-
 using namespace moerun;
 using moert::Buffer;
 
@@ -25,8 +23,8 @@ static int64_t countForwards(const Runner &runner, int64_t numTokens) {
 static Result<std::vector<double>>
 measureMedians(llvm::ArrayRef<moert::Replay> replays) {
   constexpr size_t kFewestRounds = 5;
-  constexpr size_t kMostRounds = 101;
-  constexpr double kBudgetMicroseconds = 2e5;
+  constexpr size_t kMostRounds = 31;
+  constexpr double kBudgetMicroseconds = 1e5;
   for (const moert::Replay &replay : replays)
     MOE_TRY(replay());
   std::vector<std::vector<double>> times(replays.size());
@@ -59,35 +57,39 @@ static std::vector<double> shareOut(double total, llvm::ArrayRef<double> upTo) {
   return shares;
 }
 
-Result<BenchResult> moerun::bench(Runner &runner, const Batch &input,
-                                  std::optional<uint64_t> seed) {
+Result<Workload>
+moerun::makeWorkload(Runner &runner, int64_t numTokens,
+                     llvm::function_ref<Batch(int64_t)> getBatch) {
+  const Model &model = runner.model;
+  Workload workload{numTokens, {}};
+  int64_t numForwards = numTokens > 0 ? countForwards(runner, numTokens) : 0;
+  for (int64_t i = 0; i < numForwards; ++i) {
+    Batch batch = getBatch(i);
+    MOE_ASSIGN(workload.inputs.emplace_back(), runner.upload(batch));
+    MOE_ASSIGN(auto cost, mlir::moe::measureCost(*model.module, *model.weights,
+                                                 batch.getTokens(0, numTokens),
+                                                 numTokens));
+    workload.cost.flops += cost.flops / static_cast<double>(numForwards);
+    workload.cost.bytes += cost.bytes / static_cast<double>(numForwards);
+  }
+  return workload;
+}
+
+Result<BenchResult> moerun::bench(Runner &runner, const Workload &workload) {
   BenchResult result;
-  int64_t numTokens = input.getNumTokens();
+  int64_t numTokens = workload.numTokens;
+  const mlir::moe::LayerCost &cost = workload.cost;
   const auto &launches = runner.getManifest().findVariant(numTokens)->launches;
   result.kernels.resize(launches.size());
   if (numTokens == 0)
     return result;
-
-  const Model &model = runner.model;
-  int64_t numForwards = countForwards(runner, numTokens);
-  auto share = 1 / static_cast<double>(numForwards);
-  mlir::moe::LayerCost cost{0, 0};
-  std::vector<Buffer> inputs;
-  for (int64_t i = 0; i < numForwards; ++i) {
-    Batch batch = seed ? makeRandomBatch(model, numTokens, *seed + i) : input;
-    MOE_ASSIGN(inputs.emplace_back(), runner.upload(batch));
-    MOE_ASSIGN(auto one, mlir::moe::measureCost(*model.module, *model.weights,
-                                                batch.getTokens(0, numTokens),
-                                                numTokens));
-    cost = {cost.flops + one.flops * share, cost.bytes + one.bytes * share};
-  }
   MOE_ASSIGN(Buffer output, runner.allocateOutput(numTokens));
 
   std::vector<moert::Replay> replays;
   for (int64_t count = 1; count <= static_cast<int64_t>(launches.size());
        ++count) {
     auto enqueue = [&, count]() -> Status {
-      for (const Buffer &in : inputs)
+      for (const Buffer &in : workload.inputs)
         MOE_TRY(
             runner.forward({numTokens, in.get(), output.get(), {}, {}, count}));
       return {};
@@ -96,7 +98,7 @@ Result<BenchResult> moerun::bench(Runner &runner, const Batch &input,
   }
   MOE_ASSIGN(std::vector<double> whole, measureMedians(replays.back()));
   MOE_ASSIGN(std::vector<double> upTo, measureMedians(replays));
-  result.median = whole[0] * share;
+  result.median = whole[0] / static_cast<double>(workload.inputs.size());
   result.kernels = shareOut(result.median, upTo);
 
   bool usesTensorCores = !runner.getManifest().gpuKernels.empty() &&

@@ -3,6 +3,7 @@
 #ifndef MOE_RUN_BENCH_H
 #define MOE_RUN_BENCH_H
 
+#include "MoeDialect/Reference/Reference.h"
 #include "Runner.h"
 
 namespace moerun {
@@ -17,10 +18,19 @@ struct BenchResult {
   std::vector<double> kernels;
 };
 
-/// Times forwards of `input`. With a `seed`, random batches of the same size
-/// run in between, so that the cache does not hold the weights.
-Result<BenchResult> bench(Runner &runner, const Batch &input,
-                          std::optional<uint64_t> seed);
+/// Batches of one size on the device, which timed forwards take in turn.
+struct Workload {
+  int64_t numTokens = 0;
+  std::vector<moert::Buffer> inputs;
+  /// The mean over the batches.
+  mlir::moe::LayerCost cost{0, 0};
+};
+
+/// `getBatch` gives the input of each forward.
+Result<Workload> makeWorkload(Runner &runner, int64_t numTokens,
+                              llvm::function_ref<Batch(int64_t)> getBatch);
+
+Result<BenchResult> bench(Runner &runner, const Workload &workload);
 
 } // namespace moerun
 

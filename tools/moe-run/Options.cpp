@@ -36,7 +36,7 @@ struct Flags {
              cl::desc(".safetensors with 'hidden_states', or .npy")};
   cl::list<int64_t> tokens{
       "tokens", cl::CommaSeparated, cl::value_desc("N[,N...]"),
-      cl::desc("Random inputs of these sizes (default: 16)")};
+      cl::desc("Batches of these sizes: random, or cut from --input")};
   Text output{"output", cl::value_desc("file"),
               cl::desc(".safetensors with 'output', or .npy")};
 
@@ -107,8 +107,6 @@ static void removeLlvmOptions() {
 
 /// Refuses every option that the others would leave without effect.
 static Status checkCombination(const Options &o) {
-  if (!o.input.empty() && !o.tokens.empty())
-    return fail("--input and --tokens exclude each other");
   for (int64_t count : o.tokens)
     if (count < 0)
       return fail("--tokens takes counts of 0 or more, not ", count);

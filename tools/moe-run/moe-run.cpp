@@ -6,6 +6,7 @@
 #include "llvm/ADT/StringExtras.h"
 
 #include <csignal>
+#include <map>
 #include <new>
 
 using namespace mlir;
@@ -83,6 +84,7 @@ public:
 
 private:
   Status prepareInputs();
+  Batch getBatch(int64_t count, int64_t index) const;
   Status runBatches(Runner *runner, const std::string &schedule);
   Status runCompiled();
   Status compileOnly(moe::CompileOptions compile);
@@ -93,6 +95,10 @@ private:
   const Options &options;
   std::optional<Batch> given;
   std::vector<int64_t> counts;
+  /// Declared before what it holds the memory of.
+  Target target;
+  /// By token count. Every schedule is timed on the same one.
+  std::map<int64_t, Workload> workloads;
   Report report;
   Batch output{};
 };
@@ -104,7 +110,11 @@ Status Job::prepareInputs() {
   counts = options.tokens;
   if (!options.input.empty()) {
     MOE_ASSIGN(Batch batch, readBatch(options.input, model));
-    counts = {batch.getNumTokens()};
+    if (counts.empty())
+      counts = {batch.getNumTokens()};
+    if (int64_t most = *llvm::max_element(counts); most > batch.getNumTokens())
+      return fail("cannot cut ", most, " tokens from ", options.input,
+                  ", which holds ", batch.getNumTokens());
     given = std::move(batch);
   }
   if (counts.empty())
@@ -126,11 +136,19 @@ void Job::add(Run run) {
   report.runs.push_back(std::move(run));
 }
 
+/// The input of the forward `index` among those of `count` tokens.
+Batch Job::getBatch(int64_t count, int64_t index) const {
+  if (!given)
+    return makeRandomBatch(model, count, options.seed + index);
+  return given->cut(index * count, count);
+}
+
 /// Without a runner, the reference computes the output.
 Status Job::runBatches(Runner *runner, const std::string &schedule) {
+  bool takesWholeFile = given && options.tokens.empty();
   for (int64_t count : counts) {
-    Batch random = makeRandomBatch(model, given ? 0 : count, options.seed);
-    const Batch &input = given ? *given : random;
+    Batch own = takesWholeFile ? Batch() : getBatch(count, 0);
+    const Batch &input = takesWholeFile ? *given : own;
     Run run{count, schedule, {}, {}, {}, {}};
     MOE_ASSIGN(output, runner ? runner->run(input, options.check)
                               : runReference(model, input));
@@ -141,8 +159,12 @@ Status Job::runBatches(Runner *runner, const std::string &schedule) {
       MOE_ASSIGN(run.check, check(model, input, output));
     }
     if (runner && options.bench) {
-      auto seed = given ? std::nullopt : std::optional(options.seed);
-      MOE_ASSIGN(run.bench, bench(*runner, input, seed));
+      auto [workload, isNew] = workloads.try_emplace(count);
+      if (isNew) {
+        auto batches = [&](int64_t index) { return getBatch(count, index); };
+        MOE_ASSIGN(workload->second, makeWorkload(*runner, count, batches));
+      }
+      MOE_ASSIGN(run.bench, bench(*runner, workload->second));
     }
     add(std::move(run));
   }
@@ -176,7 +198,7 @@ void Job::describe(const moert::Manifest &manifest) {
 }
 
 Status Job::runCompiled() {
-  MOE_ASSIGN(Target target, chooseTarget(options));
+  MOE_ASSIGN(target, chooseTarget(options));
   setTokenCounts(target.compile, options, counts);
   if (!target.device)
     return compileOnly(target.compile);
