@@ -14,4 +14,5 @@ run_step "unit tests" "$build_dir/bin/moe-unit-tests" --gtest_brief=1
 # Each moe-run uses every core, so more workers than this only compete.
 run_step "execution tests" pytest test/Execution --moe-run="$build_dir/bin/moe-run" \
   --quiet --numprocesses=logical --maxprocesses=8
+run_step "benchmark tests" pytest test/Bench --quiet
 report_steps

@@ -1,0 +1,1 @@
+"""Times moe-run beside hand-written MoE kernels. See docs/benchmark.md."""

@@ -1,0 +1,62 @@
+"""The entry point. Only a run imports torch."""
+
+import importlib.util
+import os
+import signal
+import sys
+
+from bench import chart, fetch, options, results, scores, tables
+from bench.errors import BenchError
+from bench.suites import OURS
+
+
+def _check_requirements(run: options.Run) -> None:
+    if OURS in run.contenders and not (run.moe_run.is_file() and os.access(run.moe_run, os.X_OK)):
+        raise BenchError(f"{run.moe_run} is not a program; build moe-run, or give --moe-run")
+    if set(run.contenders) & set(fetch.FETCHED_PEERS) and not fetch.FOLDER.is_dir():
+        raise BenchError(f"{fetch.FOLDER} is missing; run `python3 -m bench fetch`")
+    packages = ["torch", "numpy"]
+    if run.contenders != [OURS]:
+        packages.append("triton" if run.suites[0].device == "cuda" else "transformers")
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise BenchError(f"{package} is missing; install requirements/bench.txt")
+
+
+def _run(run: options.Run) -> None:
+    _check_requirements(run)
+    run.json.parent.mkdir(parents=True, exist_ok=True)
+    from bench import runner
+
+    # Unwinding removes the checkpoint, which may be gigabytes of memory.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    measured = runner.measure(run)
+    print(tables.render(measured), end="")
+    if OURS in run.contenders:
+        failures = sum(scores.get_time(cell, OURS) is None for cell in measured["cells"])
+        if failures:
+            raise BenchError(f"moe-run failed in {failures} of {len(measured['cells'])} cells")
+
+
+def _report(report: options.Report) -> None:
+    measured = results.load(report.json)
+    print(tables.render(measured), end="")
+    if report.chart:
+        report.chart.write_text(chart.render(measured, measured["suites"][0]), encoding="utf-8")
+
+
+def main() -> None:
+    command = options.parse(sys.argv[1:])
+    try:
+        if isinstance(command, options.Run):
+            _run(command)
+        elif isinstance(command, options.Report):
+            _report(command)
+        else:
+            fetch.fetch()
+    except (BenchError, OSError) as error:
+        sys.exit(f"bench: error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Calls moe-run, and turns its report into outcomes."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.results import Outcome
+from bench.suites import Job
+
+
+def _judge(runs: list[dict[str, Any]]) -> Outcome:
+    """The first schedule gives the time, since the best of several would be tuning."""
+    first = runs[0]
+    outcome: Outcome = {
+        "status": "ok",
+        "us": first["bench"]["median_us"],
+        "error": first["check"]["error"],
+        "runs": runs,
+    }
+    for run in runs:
+        if not run["check"]["passed"]:
+            outcome["status"] = "wrong"
+            outcome["reason"] = f"--check found a relative error of {run['check']['error']}"
+    return outcome
+
+
+@dataclass(frozen=True)
+class MoeRun:
+    program: Path
+    arguments: list[str]
+
+    def measure(self, job: Job, model: Path, pool: Path) -> dict[int, Outcome]:
+        """An outcome for each of the job's token counts."""
+        command = [str(self.program), str(model), "--input", str(pool), "--target", job.device]
+        command += ["--tokens", ",".join(map(str, job.tokens)), "--bench", "--check", "--json"]
+        result = subprocess.run(
+            [*command, *self.arguments], capture_output=True, text=True, check=False
+        )
+        # A failed check gives both a report and status 1.
+        runs = json.loads(result.stdout)["runs"] if result.stdout else []
+        if result.returncode != 0 and all(run["check"]["passed"] for run in runs):
+            reason = " ".join(result.stderr.split()) or f"status {result.returncode}"
+            return {count: {"status": "failed", "reason": reason} for count in job.tokens}
+        return {
+            count: _judge([run for run in runs if run["tokens"] == count]) for count in job.tokens
+        }

@@ -1,0 +1,134 @@
+"""The command line."""
+
+import argparse
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench.suites import OURS, PEERS, SHAPES, SUITES, Shape, Suite
+
+_ROOT = Path(__file__).resolve().parents[1]
+#: Options of moe-run that the benchmark sets, or that would make it time something else.
+_RESERVED = {"input", "tokens", "target", "bench", "check", "json", "dtype", "output", "emit"}
+
+
+@dataclass(frozen=True)
+class Run:
+    suites: list[Suite]
+    contenders: list[str]
+    moe_run: Path
+    moe_run_arguments: list[str]
+    json: Path
+    arguments: list[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    json: Path
+    chart: Path | None
+
+
+@dataclass(frozen=True)
+class Fetch:
+    pass
+
+
+def _parse_counts(text: str) -> tuple[int, ...]:
+    parts = text.split(",")
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise argparse.ArgumentTypeError(f"expected positive integers with commas, not '{text}'")
+    return tuple(map(int, parts))
+
+
+def _parse_shape(text: str) -> Shape:
+    if text in SHAPES:
+        return SHAPES[text]
+    if text.count(",") != 3:
+        raise argparse.ArgumentTypeError(f"expected H,I,E,k or one of {', '.join(SHAPES)}")
+    hidden, width, experts, top_k = _parse_counts(text)
+    if top_k > experts:
+        raise argparse.ArgumentTypeError(f"expected k ({top_k}) to be at most E ({experts})")
+    return Shape(f"{hidden},{width},{experts},{top_k}", hidden, width, experts, top_k)
+
+
+def _make_run_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python3 -m bench",
+        usage="%(prog)s [options] [-- MOE-RUN-OPTIONS]\n"
+        "       %(prog)s fetch\n"
+        "       %(prog)s report JSON [--chart SVG]",
+        description="Times moe-run beside hand-written kernels, and prints Markdown tables.",
+    )
+    parser.add_argument(
+        "--suite", action="append", choices=SUITES, help="may be repeated (default: grid)"
+    )
+    parser.add_argument(
+        "--shape",
+        action="append",
+        type=_parse_shape,
+        help=f"in place of the suites' shapes; may be repeated: H,I,E,k, {', '.join(SHAPES)}",
+    )
+    parser.add_argument(
+        "--tokens", type=_parse_counts, metavar="N,...", help="in place of the suites' counts"
+    )
+    everyone = ", ".join([OURS, *PEERS["cuda"], *PEERS["cpu"]])
+    parser.add_argument("--contenders", metavar="NAME,...", help=f"{everyone} (default: all)")
+    parser.add_argument(
+        "--moe-run",
+        type=Path,
+        default=_ROOT / "build/bin/moe-run",
+        metavar="FILE",
+        help="default: build/bin/moe-run",
+    )
+    parser.add_argument(
+        "--json",
+        type=Path,
+        default=_ROOT / "build/bench.json",
+        metavar="FILE",
+        help="where the results go (default: build/bench.json)",
+    )
+    return parser
+
+
+def _parse_run(arguments: list[str]) -> Run:
+    parser = _make_run_parser()
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options = parser.parse_args(arguments[:split])
+    extra = arguments[split + 1 :]
+    for argument in extra:
+        if argument.startswith("-") and argument.lstrip("-").split("=")[0] in _RESERVED:
+            parser.error(f"the benchmark cannot pass {argument} to moe-run")
+
+    suites = [SUITES[name] for name in dict.fromkeys(options.suite or ["grid"])]
+    if len({suite.device for suite in suites}) > 1:
+        parser.error("the cpu suite cannot share a run with suites for the GPU")
+    if options.shape:
+        suites = [replace(suite, shapes=tuple(dict.fromkeys(options.shape))) for suite in suites]
+    if options.tokens:
+        suites = [replace(suite, tokens=tuple(sorted(set(options.tokens)))) for suite in suites]
+
+    known = [OURS, *PEERS[suites[0].device]]
+    wanted = known if options.contenders is None else options.contenders.split(",")
+    for name in wanted:
+        if name not in known:
+            parser.error(f"expected contenders among {', '.join(known)}, not '{name}'")
+    if extra and OURS not in wanted:
+        parser.error("there are options for moe-run, but ours is not among the contenders")
+    contenders = [name for name in known if name in wanted]
+    return Run(suites, contenders, options.moe_run.absolute(), extra, options.json, arguments)
+
+
+def parse(arguments: list[str]) -> Run | Report | Fetch:
+    if arguments[:1] == ["fetch"]:
+        argparse.ArgumentParser(
+            prog="python3 -m bench fetch", description="Downloads the peers into .peers/."
+        ).parse_args(arguments[1:])
+        return Fetch()
+    if arguments[:1] == ["report"]:
+        parser = argparse.ArgumentParser(
+            prog="python3 -m bench report", description="Prints the tables of an earlier run."
+        )
+        parser.add_argument("json", type=Path, metavar="JSON")
+        parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the first suite")
+        options = parser.parse_args(arguments[1:])
+        return Report(options.json, options.chart)
+    return _parse_run(arguments)

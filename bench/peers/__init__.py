@@ -1,0 +1,39 @@
+"""The implementations that moe-run is compared with."""
+
+import importlib
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from bench.workload import Batch, Workload
+
+#: Takes a forward's index, and its tokens or the result of the stage before.
+Step = Callable[[int, torch.Tensor], torch.Tensor]
+#: The stages in order. Each has variants, which give the same result and of which one is chosen.
+Stages = dict[str, dict[str, Step]]
+
+
+class Peer(Protocol):
+    #: What the peer rounds logits to, which decides how near a tie is too near.
+    logit_type: torch.dtype
+
+    def make_stages(self, batches: list[Batch]) -> Stages:
+        """Does all the work that is not timed."""
+
+
+_CLASSES = {
+    "vllm": ("fused_moe", "FusedMoe"),
+    "triton_kernels": ("matmul_ogs", "MatmulOgs"),
+    "grouped_mm": ("grouped_mm", "GroupedMm"),
+    "transformers": ("sparse_block", "SparseBlock"),
+}
+
+
+def load(name: str) -> Callable[[Workload], Peer]:
+    """Imports a peer only when it is wanted, as each needs other packages."""
+    module, attribute = _CLASSES[name]
+    make: Callable[[Workload], Peer] = getattr(
+        importlib.import_module(f"{__name__}.{module}"), attribute
+    )
+    return make

@@ -1,0 +1,58 @@
+"""Loads vLLM's kernel, its launcher and its own choices from the fetched files, without vLLM."""
+
+import ast
+import json
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from bench.fetch import FOLDER
+from bench.suites import Shape
+
+_FUNCTIONS = (
+    "write_zeros_to_output",
+    "fused_moe_kernel",
+    "invoke_fused_moe_triton_kernel",
+    "get_default_config",
+)
+
+
+@cache
+def load() -> SimpleNamespace:
+    path = FOLDER / "fused_moe.py"
+    module = ast.parse(path.read_bytes())
+    module.body = [
+        node
+        for node in module.body
+        if isinstance(node, ast.FunctionDef) and node.name in _FUNCTIONS
+    ]
+    scope: dict[str, Any] = {
+        "__name__": "vllm_fused_moe",
+        "Any": Any,
+        "torch": torch,
+        "triton": triton,
+        "tl": tl,
+        "envs": SimpleNamespace(VLLM_BATCH_INVARIANT=False),
+        "current_platform": SimpleNamespace(is_rocm=lambda: False),
+    }
+    exec(compile(module, path, "exec"), scope)
+    # Triton would compile again for token counts of another divisibility, to no gain.
+    scope["fused_moe_kernel"] = triton.jit(
+        scope["fused_moe_kernel"].fn, do_not_specialize=["EM", "num_valid_tokens"]
+    )
+    return SimpleNamespace(**scope)
+
+
+def find_own_configs(shape: Shape, tokens: int) -> list[dict[str, int]]:
+    """Those of vLLM's tuning files for any Hopper GPU, and its default."""
+    configs = []
+    for path in sorted(FOLDER.glob(f"configs/E={shape.experts},N={shape.width},*.json")):
+        entries = json.loads(path.read_bytes())
+        tuned = {int(key): config for key, config in entries.items() if key.isdecimal()}
+        configs.append(tuned[min(tuned, key=lambda count: abs(count - tokens))])
+    sizes = shape.experts, shape.width, shape.hidden, shape.top_k
+    return [*configs, load().get_default_config(tokens, *sizes, None)]

@@ -1,0 +1,44 @@
+"""Ratios between contenders. Only a time whose output passed its check counts."""
+
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from bench.results import Cell
+from bench.suites import OURS
+
+
+class Summary(NamedTuple):
+    mean: float
+    lowest: float
+    worst: Cell
+    losing: int
+    compared: int
+
+
+def get_time(cell: Cell, contender: str) -> float | None:
+    outcome = cell["contenders"].get(contender)
+    return outcome["us"] if outcome and outcome["status"] == "ok" else None
+
+
+def find_fastest_peer(cell: Cell) -> str | None:
+    peers = (name for name in cell["contenders"] if name != OURS)
+    times = {name: time for name in peers if (time := get_time(cell, name))}
+    return min(times, key=times.__getitem__, default=None)
+
+
+def find_ratio(cell: Cell) -> float | None:
+    """The fastest peer's time over ours."""
+    peer = find_fastest_peer(cell)
+    theirs = get_time(cell, peer) if peer else None
+    ours = get_time(cell, OURS)
+    return theirs / ours if theirs and ours else None
+
+
+def summarize(cells: list[Cell]) -> Summary | None:
+    pairs = [(ratio, cell) for cell in cells if (ratio := find_ratio(cell))]
+    if not pairs:
+        return None
+    ratios = [ratio for ratio, _ in pairs]
+    lowest, worst = min(pairs, key=lambda pair: pair[0])
+    losing = sum(ratio < 1 for ratio in ratios)
+    return Summary(geometric_mean(ratios), lowest, worst, losing, len(ratios))

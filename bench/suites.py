@@ -1,0 +1,90 @@
+"""What is measured: shapes, suites of them, and the jobs that cover several suites."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Device = Literal["cuda", "cpu"]
+Routing = Literal["uniform", "zipf"]
+
+OURS = "ours"
+PEERS: dict[Device, tuple[str, ...]] = {
+    "cuda": ("vllm", "triton_kernels", "grouped_mm"),
+    "cpu": ("transformers",),
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Every shape gets softmax routing and SwiGLU, and no shared expert."""
+
+    name: str
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+
+    @property
+    def expert_parameters(self) -> int:
+        return 3 * self.hidden * self.width
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    shapes: tuple[Shape, ...]
+    tokens: tuple[int, ...]
+    routing: Routing = "uniform"
+    device: Device = "cuda"
+
+
+@dataclass(frozen=True)
+class Job:
+    """The cells that share weights and a pool of tokens."""
+
+    shape: Shape
+    routing: Routing
+    tokens: tuple[int, ...]
+    device: Device
+
+
+_GRID = (
+    Shape("qwen3-30b", 2048, 768, 128, 8),
+    Shape("mixtral-8x7b", 4096, 14336, 8, 2),
+    Shape("deepseek-v3-tp8", 7168, 256, 256, 8),
+    Shape("qwen3-next", 2048, 512, 512, 10),
+    Shape("gpt-oss-20b", 2880, 2880, 32, 4),
+)
+_OFF_GRID = (
+    Shape("deepseek-v2-lite", 2048, 1408, 64, 6),
+    Shape("gemma-4-26b", 2816, 704, 128, 8),
+    Shape("llama-4-scout", 5120, 8192, 16, 1),
+    Shape("granite-3.1-1b", 1024, 512, 32, 8),
+)
+_GRID_TOKENS = (1, 16, 128, 1024, 8192)
+
+SHAPES = {shape.name: shape for shape in _GRID + _OFF_GRID}
+SUITES = {
+    suite.name: suite
+    for suite in (
+        Suite("grid", _GRID, _GRID_TOKENS),
+        Suite("skew", _GRID, _GRID_TOKENS, routing="zipf"),
+        Suite("off-grid", _OFF_GRID, (3, 48, 300, 3000)),
+        Suite("smoke", (SHAPES["granite-3.1-1b"],), (1, 2048)),
+        Suite("cpu", (SHAPES["qwen3-30b"],), (1, 16, 512), device="cpu"),
+    )
+}
+
+
+def plan_jobs(suites: Iterable[Suite]) -> list[Job]:
+    """Covers each cell once. Jobs of one shape are neighbours, so they can share a checkpoint."""
+    wanted: dict[Shape, dict[tuple[Routing, Device], set[int]]] = {}
+    for suite in suites:
+        for shape in suite.shapes:
+            kinds = wanted.setdefault(shape, {})
+            kinds.setdefault((suite.routing, suite.device), set()).update(suite.tokens)
+    return [
+        Job(shape, routing, tuple(sorted(tokens)), device)
+        for shape, kinds in wanted.items()
+        for (routing, device), tokens in kinds.items()
+    ]

@@ -1,0 +1,126 @@
+"""Renders results as Markdown."""
+
+from collections.abc import Iterable
+
+from bench import scores
+from bench.results import Cell, Outcome, Results, SuiteEntry, select_suite
+from bench.suites import OURS
+
+_SKEW_EXPERTS_SHOWN = 4
+
+
+def format_time(microseconds: float) -> str:
+    return f"{microseconds:.1f}" if microseconds < 100 else f"{microseconds:.0f}"
+
+
+def format_outcome(outcome: Outcome | None) -> str:
+    if outcome is None:
+        return "not run"
+    return format_time(outcome["us"]) if outcome["status"] == "ok" else outcome["status"]
+
+
+def _format_table(heading: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in [heading, *rows]]
+    lines.insert(1, "|---" * len(heading) + "|")
+    return "\n".join(lines)
+
+
+def _format_ratio(cell: Cell) -> str:
+    ratio = scores.find_ratio(cell)
+    if ratio is None:
+        return ""
+    return f"**{ratio:.2f}**" if ratio < 1 else f"{ratio:.2f}"
+
+
+def _render_times(contenders: list[str], cells: list[Cell]) -> str:
+    compares = OURS in contenders and len(contenders) > 1
+    rows = (
+        [cell["shape"], str(cell["tokens"]), format_time(cell["floor_us"])]
+        + [format_outcome(cell["contenders"].get(name)) for name in contenders]
+        + [_format_ratio(cell)] * compares
+        for cell in cells
+    )
+    return _format_table(["Shape", "Tokens", "Floor", *contenders] + ["Ratio"] * compares, rows)
+
+
+def _render_summary(cells: list[Cell]) -> str:
+    summary = scores.summarize(cells)
+    if summary is None:
+        return ""
+    worst = summary.worst
+    text = (
+        f"The ratio is the fastest peer's time over ours. Geometric mean {summary.mean:.3f}, "
+        f"minimum {summary.lowest:.3f} ({worst['shape']}, T = {worst['tokens']}). "
+        f"Losing cells, in bold: {summary.losing} of {summary.compared}."
+    )
+    if summary.compared < len(cells):
+        text += f" Cells without a ratio, which these leave out: {len(cells) - summary.compared}."
+    return text
+
+
+def _render_problems(cells: list[Cell]) -> str:
+    counts: dict[str, list[str]] = {}
+    for cell in cells:
+        for name, outcome in cell["contenders"].items():
+            if outcome["status"] != "ok":
+                line = f"- {name}, {cell['shape']}: {outcome['status']}: {outcome['reason']}"
+                counts.setdefault(line, []).append(str(cell["tokens"]))
+    return "\n".join(f"{line} (T = {', '.join(tokens)})" for line, tokens in counts.items())
+
+
+def _render_skew(results: Results, suite: SuiteEntry) -> str:
+    if suite["routing"] != "zipf":
+        return ""
+
+    def format_shares(shares: list[float]) -> str:
+        return ", ".join(f"{100 * share:.1f}" for share in shares[:_SKEW_EXPERTS_SHOWN])
+
+    rows = []
+    for shape in suite["shapes"]:
+        target, reached = results["skew"][shape]["target"], results["skew"][shape]["reached"]
+        misplaced = sum(abs(a - b) for a, b in zip(target, reached, strict=True)) / 2
+        rows.append([shape, format_shares(reached), format_shares(target), f"{misplaced:.1%}"])
+    heading = ["Shape", "Busiest experts, % of rows", "Target", "Rows off the target"]
+    return _format_table(heading, rows)
+
+
+def _render_kernels(cells: list[Cell]) -> str:
+    rows = [
+        [
+            cell["shape"],
+            str(cell["tokens"]),
+            f"{run['bench']['median_us']:.1f}",
+            f"{cell['floor_us']:.1f}",
+            f"{run['check']['error']:.1e}" if run["check"]["passed"] else "wrong",
+            " + ".join(f"{kernel['us']:.1f}" for kernel in run["kernels"]),
+            run["forced"] or "",
+        ]
+        for cell in cells
+        if OURS in cell["contenders"]
+        for run in cell["contenders"][OURS].get("runs", [])
+    ]
+    heading = ["Shape", "Tokens", "µs", "Floor", "Error", "µs by kernel", "Forced"]
+    return _format_table(heading, rows) if rows else ""
+
+
+def _compares_schedules(cells: list[Cell]) -> bool:
+    outcomes = (outcome for cell in cells for outcome in cell["contenders"].values())
+    return any(len(outcome.get("runs", [])) > 1 for outcome in outcomes)
+
+
+def render(results: Results) -> str:
+    software = ", ".join(f"{name} {version}" for name, version in results["software"].items())
+    parts = [
+        f"{results['device']}, {results['date']}, with {software}. Times are in µs. The floor "
+        f"takes {results['read_gbps']:.0f} GB/s and {results['matmul_tflops']:.3g} TFLOPS, "
+        "measured in the same run."
+    ]
+    for suite in results["suites"]:
+        cells = select_suite(results, suite)
+        parts += [f"### {suite['name']}", _render_skew(results, suite)]
+        if results["contenders"] == [OURS] or _compares_schedules(cells):
+            parts.append(_render_kernels(cells))
+        if results["contenders"] != [OURS]:
+            parts += [_render_times(results["contenders"], cells), _render_summary(cells)]
+        parts.append(_render_problems(cells))
+    return "\n\n".join(part for part in parts if part) + "\n"

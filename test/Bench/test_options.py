@@ -1,0 +1,77 @@
+"""`python3 -m bench` from outside, as far as it goes without torch."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench import options, results, tables
+from bench.suites import Shape
+from samples import make_comparison
+
+
+def bench(*arguments):
+    command = [sys.executable, "-m", "bench", *map(str, arguments)]
+    root = Path(__file__).resolve().parents[2]
+    return subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
+
+
+def test_default_is_the_grid_with_everyone():
+    run = options.parse([])
+    assert [(len(suite.shapes), len(suite.tokens)) for suite in run.suites] == [(5, 5)]
+    assert run.contenders == ["ours", "vllm", "triton_kernels", "grouped_mm"]
+
+
+def test_options_replace_a_suites_shapes_and_tokens():
+    own = ["--suite", "skew", "--shape", "64,32,8,2", "--tokens", "9,3,9"]
+    run = options.parse([*own, "--", "--schedule", "rows=8"])
+    (suite,) = run.suites
+    assert suite.shapes == (Shape("64,32,8,2", 64, 32, 8, 2),)
+    assert (suite.tokens, suite.routing) == ((3, 9), "zipf")
+    assert run.moe_run_arguments == ["--schedule", "rows=8"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--shape llama", "expected H,I,E,k or one of qwen3-30b"),
+        ("--shape 64,32,4,5", "expected k (5) to be at most E (4)"),
+        ("--shape 64,0,4,2", "expected positive integers"),
+        ("--tokens 1,,2", "expected positive integers"),
+        ("--contenders ours,cutlass", "not 'cutlass'"),
+        ("--suite cpu --contenders vllm", "among ours, transformers"),
+        ("--suite cpu --suite grid", "cannot share a run"),
+        ("-- --tokens=4", "cannot pass --tokens=4"),
+        ("--contenders vllm -- --batch-invariant", "ours is not among the contenders"),
+        ("--moe-run no/such/program", "is not a program"),
+        ("report no/such.json", "No such file"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    result = bench(*arguments.split())
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_report_renders_saved_results(tmp_path):
+    results.save(make_comparison(), tmp_path / "run.json")
+    result = bench("report", tmp_path / "run.json", "--chart", tmp_path / "chart.svg")
+    assert (result.returncode, result.stdout) == (0, tables.render(make_comparison()))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["chart.svg", "run.json"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "is not JSON"),
+        ('{"version": 1, "runs": []}', "does not hold the benchmark's results"),
+        ('{"version": 99, "cells": []}', "has version 99; expected 1"),
+    ],
+)
+def test_report_refuses_other_files(tmp_path, text, message):
+    (tmp_path / "run.json").write_text(text)
+    result = bench("report", tmp_path / "run.json")
+    assert result.returncode == 1
+    assert message in result.stderr
