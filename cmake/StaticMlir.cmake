@@ -17,7 +17,9 @@ target_include_directories(MoeStaticMlir SYSTEM INTERFACE ${LLVM_INCLUDE_DIRS} $
 target_link_libraries(MoeStaticMlir INTERFACE
   -Wl,--start-group ${archives} -Wl,--end-group
   ZLIB::ZLIB ${MOE_ZSTD_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
-target_link_options(MoeStaticMlir INTERFACE -Wl,--gc-sections -Wl,--exclude-libs,ALL)
+# The cache of compiled layers tells builds apart by their ID.
+target_link_options(MoeStaticMlir INTERFACE
+  -Wl,--gc-sections -Wl,--exclude-libs,ALL -Wl,--build-id)
 if(NOT LLVM_ENABLE_RTTI)
   target_compile_options(MoeStaticMlir INTERFACE -fno-rtti)
 endif()

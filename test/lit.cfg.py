@@ -17,6 +17,7 @@ path = os.pathsep.join(
     [os.path.join(config.moe_build_dir, "bin"), config.llvm_test_tools_dir, os.environ["PATH"]]
 )
 config.environment["PATH"] = path
+config.environment["MOE_CACHE_DIR"] = ""
 for tool in ["moe-opt", "moe-run", "FileCheck", "not"]:
     if not shutil.which(tool, path=path):
         lit_config.fatal(f"{tool} is not in {path}")

@@ -11,14 +11,18 @@
 
 namespace moert {
 
+/// Some of a module's GPU kernels. The driver compiles the PTX if there is no
+/// cubin, or if it cannot load it.
+struct GpuImage {
+  std::string ptx;
+  std::string cubin;
+};
+
 /// A compiled layer whose host code is in memory.
 struct Module {
   Manifest manifest;
   Forward forward = nullptr;
-  /// The GPU kernels. The driver compiles the PTX if there is no cubin, or if
-  /// it cannot load it.
-  std::string ptx;
-  std::string cubin;
+  std::vector<GpuImage> images;
 };
 
 /// Device memory, aligned to 256 bytes. It must not outlive its device.
@@ -74,7 +78,8 @@ public:
   virtual ~Device() = default;
 
   virtual const DeviceInfo &getInfo() const = 0;
-  virtual Result<Ceilings> getCeilings(bool tensorCores) = 0;
+  /// `unit` is that of a launch in a manifest.
+  virtual Result<Ceilings> getCeilings(std::string_view unit) = 0;
 
   /// `purpose` is for the error, which also gives the amount.
   virtual Result<Buffer> allocate(size_t bytes, const std::string &purpose) = 0;
@@ -92,6 +97,9 @@ public:
 };
 
 std::unique_ptr<Device> openCpu();
+
+/// Asks Linux to let this process use AMX. Returns whether it may.
+bool enableAmx();
 
 /// Opens the first visible GPU. Loads the driver, so nothing links against it.
 Result<std::unique_ptr<Device>> openGpu();

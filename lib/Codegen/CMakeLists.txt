@@ -3,13 +3,17 @@ moe_add_library(MoeCodegen SOURCES
   Builder/Memory.cpp
   Builder/Outliner.cpp
   Builder/TileBuilder.cpp
+  Cpu/Blocking.cpp
   Cpu/CpuLowering.cpp
+  Cpu/MicroKernels.cpp
   Gpu/GpuBuilder.cpp
   Gpu/WarpLowering.cpp
   Hopper/Accumulators.cpp
+  Hopper/Consumer.cpp
   Hopper/Epilogue.cpp
   Hopper/HopperLowering.cpp
   Hopper/Producers.cpp
+  Hopper/Queue.cpp
   Hopper/Ring.cpp
   Hopper/WorkItem.cpp
   Kernels/Elementwise.cpp

@@ -4,6 +4,7 @@
 #define DRIVER_BACKENDS_H
 
 #include "MoeDialect/Driver/Compiler.h"
+#include "llvm/Support/CodeGen.h"
 
 namespace llvm {
 class LLVMContext;
@@ -13,17 +14,33 @@ class TargetMachine;
 
 namespace mlir::moe {
 
-/// Translates `module` and optimises it for `machine`.
+/// All that compiling a layer gives.
+struct Artifact {
+  /// The host code, as an object file.
+  std::string object;
+  std::vector<moert::GpuImage> images;
+};
+
+void buildPipeline(OpPassManager &passes, const CompileOptions &options);
+
 moert::Result<std::unique_ptr<llvm::Module>>
-translateAndOptimise(ModuleOp module, llvm::LLVMContext &context,
-                     llvm::TargetMachine &machine);
+translate(ModuleOp module, llvm::LLVMContext &context);
 
-/// Compiles the host code of `lowered` into this process.
-moert::Result<CompiledLayer> loadHostCode(ModuleOp lowered);
+/// Optimises `module` for `machine`, and returns its code.
+moert::Result<std::string> generateCode(llvm::Module &module,
+                                        llvm::TargetMachine &machine,
+                                        llvm::CodeGenFileType type);
 
-/// Assembles Hopper PTX with `ptxas`. Returns nothing if there is none or it
-/// fails, which leaves the work to the driver.
-std::string assemble(StringRef ptx);
+/// Returns an object file.
+moert::Result<std::string> compileHostCode(ModuleOp lowered,
+                                           const CompileOptions &options);
+
+/// Links the host code into this process.
+moert::Result<CompiledLayer> load(Artifact artifact);
+
+/// Takes the GPU kernels out of a lowered module, and compiles them on all
+/// cores.
+moert::Result<std::vector<moert::GpuImage>> compileGpuCode(ModuleOp lowered);
 
 } // namespace mlir::moe
 

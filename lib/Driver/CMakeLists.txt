@@ -1,5 +1,7 @@
 moe_add_library(MoeDriver SOURCES
+  Cache.cpp
   Compiler.cpp
+  Host.cpp
   Jit.cpp
   Llvm.cpp
   Ptx.cpp

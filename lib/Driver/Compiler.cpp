@@ -2,36 +2,76 @@
 
 #include "MoeDialect/Driver/Compiler.h"
 
-#include "Driver/Backends.h"
+#include "Driver/Cache.h"
+#include "MoeDialect/Moe/Moe.h"
 
 using namespace mlir;
 using namespace mlir::moe;
 using moert::Result;
 
-Result<OwningOpRef<ModuleOp>> moe::lower(ModuleOp layer,
-                                         const CompileOptions &options) {
-  PassManager passes(layer.getContext());
+void moe::buildPipeline(OpPassManager &passes, const CompileOptions &options) {
   buildKernelPipeline(passes, options.schedule);
   if (options.forGpu)
     buildNvvmLowering(passes);
   else
     buildCpuLowering(passes);
+}
+
+Result<OwningOpRef<ModuleOp>> moe::lower(ModuleOp layer,
+                                         const CompileOptions &options) {
+  PassManager passes(layer.getContext());
+  buildPipeline(passes, options);
   OwningOpRef<ModuleOp> copy = layer.clone();
   if (failed(passes.run(*copy)))
     return moert::fail("cannot compile the layer");
   return copy;
 }
 
+static Result<Artifact> build(ModuleOp layer, const CompileOptions &options) {
+  MOE_ASSIGN(OwningOpRef<ModuleOp> lowered, lower(layer, options));
+  Artifact artifact;
+  if (options.forGpu) {
+    MOE_ASSIGN(artifact.images, compileGpuCode(*lowered));
+  }
+  MOE_ASSIGN(artifact.object, compileHostCode(*lowered, options));
+  return artifact;
+}
+
+/// Layers of one shape differ only in where their weights come from. Numbers
+/// the sources, and returns what each number stands for.
+static llvm::StringMap<std::string> numberSources(ModuleOp layer) {
+  llvm::StringMap<std::string> sources;
+  for (WeightOp weight : layer.getOps<WeightOp>()) {
+    std::string number = std::to_string(sources.size());
+    sources[number] = weight.getSourceName();
+    weight.setSource(number);
+  }
+  return sources;
+}
+
 Result<CompiledLayer> moe::compile(ModuleOp layer,
                                    const CompileOptions &options) {
-  MOE_ASSIGN(OwningOpRef<ModuleOp> lowered, lower(layer, options));
-  std::string ptx;
-  if (options.forGpu) {
-    MOE_ASSIGN(ptx, extractPtx(*lowered));
+  OwningOpRef<ModuleOp> shape = layer.clone();
+  llvm::StringMap<std::string> sources = numberSources(*shape);
+
+  std::optional<CacheEntry> entry;
+  std::optional<Artifact> artifact;
+  if (!options.cacheFolder.empty())
+    artifact = entry.emplace(*shape, options).read();
+  bool isCached = artifact.has_value();
+  moert::Status stored;
+  if (!isCached) {
+    MOE_ASSIGN(artifact, build(*shape, options));
+    if (entry)
+      stored = entry->write(*artifact);
   }
-  MOE_ASSIGN(CompiledLayer compiled, loadHostCode(*lowered));
-  if (options.forGpu && compiled.module.manifest.target == "sm_90a")
-    compiled.module.cubin = assemble(ptx);
-  compiled.module.ptx = std::move(ptx);
+
+  MOE_ASSIGN(CompiledLayer compiled, load(std::move(*artifact)));
+  for (moert::WeightRecipe &recipe : compiled.module.manifest.weights)
+    for (moert::WeightRecipe::Source &source : recipe.sources)
+      source.name = sources.lookup(source.name);
+  compiled.isCached = isCached;
+  if (!stored.ok())
+    compiled.cacheProblem = stored.error().message;
   return compiled;
 }

@@ -1,10 +1,11 @@
-//===- Llvm.cpp - Translation and optimisation ----------------------------===//
+//===- Llvm.cpp - Translation, optimisation and code generation -----------===//
 
 #include "Driver/Backends.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Passes/PassBuilder.h"
 #include "llvm/Target/TargetMachine.h"
@@ -19,15 +20,15 @@ void moe::registerCompiler(DialectRegistry &registry) {
 }
 
 moert::Result<std::unique_ptr<llvm::Module>>
-moe::translateAndOptimise(ModuleOp module, llvm::LLVMContext &context,
-                          llvm::TargetMachine &machine) {
+moe::translate(ModuleOp module, llvm::LLVMContext &context) {
   std::unique_ptr<llvm::Module> result =
       translateModuleToLLVMIR(module, context);
   if (!result)
     return moert::fail("cannot translate the layer to LLVM IR");
-  result->setDataLayout(machine.createDataLayout());
-  result->setTargetTriple(machine.getTargetTriple());
+  return result;
+}
 
+static void optimise(llvm::Module &module, llvm::TargetMachine &machine) {
   // The emitters have already vectorised and unrolled what gains from it, so a
   // short pipeline of scalar clean-ups does as well as -O3.
   constexpr StringLiteral kPipeline =
@@ -46,6 +47,21 @@ moe::translateAndOptimise(ModuleOp module, llvm::LLVMContext &context,
   builder.crossRegisterProxies(loops, functions, components, modules);
   llvm::ModulePassManager passes;
   llvm::cantFail(builder.parsePassPipeline(passes, kPipeline));
-  passes.run(*result, modules);
-  return result;
+  passes.run(module, modules);
+}
+
+moert::Result<std::string> moe::generateCode(llvm::Module &module,
+                                             llvm::TargetMachine &machine,
+                                             llvm::CodeGenFileType type) {
+  module.setDataLayout(machine.createDataLayout());
+  module.setTargetTriple(machine.getTargetTriple());
+  optimise(module, machine);
+  SmallString<0> code;
+  llvm::raw_svector_ostream stream(code);
+  llvm::legacy::PassManager passes;
+  if (machine.addPassesToEmitFile(passes, stream, nullptr, type))
+    return moert::fail("this LLVM cannot write code for ",
+                       machine.getTargetTriple().str());
+  passes.run(module);
+  return std::string(code);
 }

@@ -3,11 +3,13 @@
 #include "Driver/Backends.h"
 #include "MoeDialect/Moe/Moe.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
-#include "llvm/IR/LegacyPassManager.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
 #include "llvm/IR/Module.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Support/FileUtilities.h"
 #include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Parallel.h"
 #include "llvm/Support/Program.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
@@ -31,28 +33,9 @@ static std::unique_ptr<llvm::TargetMachine> createMachine(DeviceKind kind) {
                                 "+ptx80", llvm::TargetOptions(), std::nullopt));
 }
 
-moert::Result<std::string> moe::extractPtx(ModuleOp lowered) {
-  OwningOpRef<ModuleOp> kernels = ModuleOp::create(lowered.getLoc());
-  for (auto container : llvm::to_vector(lowered.getOps<gpu::GPUModuleOp>())) {
-    kernels->getBody()->getOperations().splice(
-        kernels->getBody()->end(), container.getBody()->getOperations());
-    container.erase();
-  }
-
-  auto machine = createMachine(getTarget(lowered).getKind());
-  llvm::LLVMContext context;
-  MOE_ASSIGN(auto module, translateAndOptimise(*kernels, context, *machine));
-  SmallString<0> text;
-  llvm::raw_svector_ostream stream(text);
-  llvm::legacy::PassManager passes;
-  if (machine->addPassesToEmitFile(passes, stream, nullptr,
-                                   llvm::CodeGenFileType::AssemblyFile))
-    return moert::fail("this LLVM cannot write PTX");
-  passes.run(*module);
-  return std::string(text);
-}
-
-std::string moe::assemble(StringRef ptx) {
+/// Assembles Hopper PTX with `ptxas`. Returns nothing if there is none or it
+/// fails, which leaves the work to the driver.
+static std::string assemble(StringRef ptx) {
   namespace sys = llvm::sys;
   auto program = sys::findProgramByName("ptxas");
   if (!program)
@@ -80,4 +63,94 @@ std::string moe::assemble(StringRef ptx) {
     return {};
   auto cubin = llvm::MemoryBuffer::getFile(output);
   return cubin ? (*cubin)->getBuffer().str() : std::string();
+}
+
+/// Moves the kernels into at most `count` modules of about the same size.
+static SmallVector<OwningOpRef<ModuleOp>> takeKernels(ModuleOp lowered,
+                                                      size_t count) {
+  SmallVector<std::pair<size_t, Operation *>> kernels;
+  SmallVector<Operation *> globals;
+  auto containers = llvm::to_vector(lowered.getOps<gpu::GPUModuleOp>());
+  for (gpu::GPUModuleOp container : containers) {
+    for (Operation &op : container.getOps()) {
+      size_t size = 0;
+      op.walk([&](Operation *) { ++size; });
+      if (isa<LLVM::LLVMFuncOp>(op))
+        kernels.emplace_back(size, &op);
+      else
+        globals.push_back(&op);
+    }
+  }
+  if (count > 1)
+    llvm::sort(kernels, [](auto a, auto b) {
+      return a.first != b.first ? a.first > b.first
+                                : a.second->isBeforeInBlock(b.second);
+    });
+
+  SmallVector<size_t> sizes(std::min(count, kernels.size()));
+  SmallVector<OwningOpRef<ModuleOp>> parts(sizes.size());
+  for (OwningOpRef<ModuleOp> &part : parts) {
+    part = ModuleOp::create(lowered.getLoc());
+    for (Operation *global : globals)
+      part->push_back(global->clone());
+  }
+  for (auto [size, kernel] : kernels) {
+    size_t *smallest = llvm::min_element(sizes);
+    *smallest += size;
+    Block *body = parts[smallest - sizes.begin()]->getBody();
+    kernel->moveBefore(body, body->end());
+  }
+  for (gpu::GPUModuleOp container : containers)
+    container.erase();
+  return parts;
+}
+
+namespace {
+/// Kernels in LLVM IR. Each part has its own context, and so its own thread.
+struct Part {
+  std::unique_ptr<llvm::TargetMachine> machine;
+  llvm::LLVMContext context;
+  std::unique_ptr<llvm::Module> module;
+
+  moert::Status prepare(ModuleOp kernels, DeviceKind kind) {
+    machine = createMachine(kind);
+    MOE_ASSIGN(module, translate(kernels, context));
+    return {};
+  }
+  moert::Result<std::string> writePtx() const {
+    return generateCode(*module, *machine, llvm::CodeGenFileType::AssemblyFile);
+  }
+};
+} // namespace
+
+moert::Result<std::string> moe::extractPtx(ModuleOp lowered) {
+  Part part;
+  MOE_TRY(part.prepare(*takeKernels(lowered, 1).front(),
+                       getTarget(lowered).getKind()));
+  return part.writePtx();
+}
+
+moert::Result<std::vector<moert::GpuImage>>
+moe::compileGpuCode(ModuleOp lowered) {
+  DeviceKind kind = getTarget(lowered).getKind();
+  auto modules =
+      takeKernels(lowered, llvm::hardware_concurrency().compute_thread_count());
+  std::vector<Part> parts(modules.size());
+  for (auto [part, kernels] : llvm::zip(parts, modules))
+    MOE_TRY(part.prepare(*kernels, kind));
+
+  std::vector<moert::GpuImage> images(parts.size());
+  std::vector<moert::Status> outcomes(parts.size());
+  auto compilePart = [&](size_t index) -> moert::Status {
+    MOE_ASSIGN(images[index].ptx, parts[index].writePtx());
+    if (kind == DeviceKind::Hopper)
+      images[index].cubin = assemble(images[index].ptx);
+    return {};
+  };
+  llvm::parallelFor(0, parts.size(), [&](size_t index) {
+    outcomes[index] = compilePart(index);
+  });
+  for (const moert::Status &outcome : outcomes)
+    MOE_TRY(outcome);
+  return images;
 }

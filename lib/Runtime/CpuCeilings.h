@@ -8,7 +8,7 @@
 namespace moert {
 
 /// Measures reading memory and f32 multiply-adds, on all workers.
-Result<Ceilings> measureCpuCeilings(Device &cpu);
+Result<Ceilings> measureCpuCeilings(Device &cpu, std::string_view unit);
 
 } // namespace moert
 

@@ -15,5 +15,6 @@ moe_add_library(MoeTransforms SOURCES
   Scheduling/CostModel.cpp
   Scheduling/Overrides.cpp
   Scheduling/Search.cpp
+  Scheduling/Tiling.cpp
   SelectSchedule.cpp
   LINK MoeCodegen)

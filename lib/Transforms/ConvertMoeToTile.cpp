@@ -16,8 +16,6 @@ using namespace mlir::moe;
 static LogicalResult verifyScheduled(Operation *op) {
   if (isa<LinearOp, DispatchOp, ExpertGemmOp, CombineOp>(op))
     return op->emitOpError("must be fused first; run moe-fuse");
-  if (auto sort = dyn_cast<SortOp>(op); sort && !sort.getTileRows())
-    return op->emitOpError("has no tile_rows; run moe-select-schedule");
   auto gemm = dyn_cast<FusedGemmOp>(op);
   if (!gemm)
     return success();
@@ -28,11 +26,6 @@ static LogicalResult verifyScheduled(Operation *op) {
   if (schedule.getColumns() % static_cast<int64_t>(gemm.getWeights().size()))
     return op->emitOpError("expected its projections to share the columns "
                            "evenly");
-  auto sort = gemm.getPlan() ? gemm.getPlan().getDefiningOp<SortOp>() : nullptr;
-  if (sort && sort.getTileRowsAttr().getInt() != schedule.getRows())
-    return op->emitOpError("expected the schedule's rows (")
-           << schedule.getRows() << ") to be the plan's tile_rows ("
-           << sort.getTileRowsAttr().getInt() << ")";
   return success();
 }
 

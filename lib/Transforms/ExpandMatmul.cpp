@@ -108,7 +108,8 @@ struct ExpandMatmul : moe::impl::MoeExpandMatmulBase<ExpandMatmul> {
 
   void runOnOperation() override {
     getOperation().walk([&](tile::MatmulOp op) {
-      if (all || op.getSchedule().getUnit() == MatmulUnit::Fma)
+      MatmulUnit unit = op.getSchedule().getUnit();
+      if (unit == MatmulUnit::Fma || (all && unit == MatmulUnit::Wgmma))
         expand(op);
     });
   }

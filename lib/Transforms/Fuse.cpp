@@ -44,7 +44,7 @@ static void convertToFusedForm(Operation *op) {
         RowsType type = dispatch.getRows().getType();
         Value plan =
             SortOp::create(b, op->getLoc(), dispatch.getPlan().getType(),
-                           dispatch.getIds(), type.getNumGroups(), nullptr);
+                           dispatch.getIds(), type.getNumGroups());
         Value rows =
             GatherOp::create(b, op->getLoc(), type, dispatch.getTokens(), plan);
         replace(ValueRange{rows, plan});

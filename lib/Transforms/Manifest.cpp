@@ -2,6 +2,7 @@
 
 #include "Transforms/Manifest.h"
 
+#include "MoeDialect/Moe/Schedule.h"
 #include "MoeRuntime/ModuleAbi.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
@@ -51,14 +52,8 @@ static json::Object describeLaunch(tile::LaunchOp launch) {
   ScheduleAttr s = launch.getScheduleAttr();
   if (!s)
     return result;
-  std::string fields =
-      llvm::formatv("rows={0} step={1} columns={2} splits={3}", s.getRows(),
-                    s.getStep(), s.getColumns(), s.getSplits());
-  if (s.getUnit() == MatmulUnit::Wgmma)
-    fields += llvm::formatv(" depth={0} stages={1} consumers={2}", s.getDepth(),
-                            s.getStages(), s.getConsumers());
   result["unit"] = stringifyMatmulUnit(s.getUnit());
-  result["schedule"] = fields;
+  result["schedule"] = Schedule::from(s).describe();
   return result;
 }
 

@@ -1,4 +1,4 @@
-//===- MergeKernels.cpp - Small kernels as phases of one block ------------===//
+//===- MergeKernels.cpp - Small kernels as phases of others ---------------===//
 
 #include "MoeDialect/Tile/Tile.h"
 #include "MoeDialect/Transforms/Passes.h"
@@ -20,6 +20,7 @@ constexpr int64_t kMaxLocalBytes = int64_t{40} * 1024;
 
 static bool isSmall(tile::KernelOp kernel) {
   return !kernel.getMatmul() && !kernel.getSchedule() &&
+         !kernel.getRepeating() &&
          llvm::all_of(kernel.getOps<tile::ForEachOp>(), [](auto phase) {
            return phase.getMaxCount() <= kMaxItems;
          });
@@ -50,21 +51,113 @@ static void makeBuffersLocal(tile::KernelOp kernel) {
   }
 }
 
+/// The bytes of local buffers that each block of `kernel` has room for; 0 if
+/// there are too many blocks for each to repeat anything.
+static int64_t getRoomToRepeat(tile::KernelOp kernel, TargetAttr target) {
+  constexpr int64_t kItemsPerProcessor = 8;
+  tile::MatmulOp matmul = kernel.getMatmul();
+  if (matmul && matmul.getSchedule().getUnit() == MatmulUnit::Wgmma)
+    return hopper::kMaxSharedBytes -
+           hopper::getSharedLayout(Schedule::from(matmul.getSchedule()))
+               .totalBytes;
+  tile::ForEachOp items = kernel.getSpreadPhase();
+  return items && items.getMaxCountAttr().getInt() <=
+                      kItemsPerProcessor * target.getProcessors()
+             ? kMaxLocalBytes
+             : 0;
+}
+
+/// Has every block of `next` run `small` first, if all then get the same
+/// values. A block reads its own copy of them, so it waits for no other.
+static void repeatIn(tile::KernelOp next, tile::KernelOp small,
+                     TargetAttr target) {
+  constexpr uint64_t kMaxRepeatedItems = 8;
+  SetVector<Value> written;
+  DenseSet<Value> read;
+  bool isRepeatable = true;
+  small.walk([&](Operation *op) {
+    auto phase = dyn_cast<tile::ForEachOp>(op);
+    isRepeatable &= !isa<tile::IncrementOp>(op) &&
+                    (!phase || phase.getMaxCount() <= kMaxRepeatedItems);
+    if (auto store = dyn_cast<tile::StoreOp>(op))
+      written.insert(store.getBuffer());
+    if (auto load = dyn_cast<tile::LoadOp>(op))
+      read.insert(load.getBuffer());
+  });
+  next.walk([&](Operation *op) {
+    for (Value buffer : op->getOperands()) {
+      auto matmul = dyn_cast<tile::MatmulOp>(op);
+      if (isa<tile::StoreOp, tile::IncrementOp, tile::ForEachOp>(op))
+        isRepeatable &= !written.contains(buffer) && !read.contains(buffer);
+      else if (matmul && buffer != matmul.getRowSources())
+        isRepeatable &= !written.contains(buffer);
+    }
+  });
+  int64_t bytes = 0;
+  for (Value buffer : written) {
+    if (!buffer.getDefiningOp<tile::BufferOp>())
+      return;
+    bytes += tile::getLocalBytes(cast<MemRefType>(buffer.getType()));
+    for (Operation *user : buffer.getUsers())
+      isRepeatable &=
+          !small->getBlock()->findAncestorOpInBlock(*user)->isBeforeInBlock(
+              small);
+  }
+  if (!isRepeatable || bytes > getRoomToRepeat(next, target))
+    return;
+
+  merge(small, next);
+  next.setRepeating(true);
+  auto isInside = [&](Operation *user) { return next->isAncestor(user); };
+  for (Value buffer : written) {
+    OpBuilder b = OpBuilder::atBlockBegin(next.getBody());
+    Value local = tile::BufferOp::create(b, buffer.getLoc(), buffer.getType(),
+                                         IntegerAttr());
+    bool isUsedLater = !llvm::all_of(buffer.getUsers(), isInside);
+    for (Operation *user : llvm::to_vector(buffer.getUsers())) {
+      if (!isInside(user))
+        continue;
+      b.setInsertionPoint(user);
+      if (isUsedLater && isa<tile::StoreOp>(user))
+        user = b.clone(*user);
+      user->replaceUsesOfWith(buffer, local);
+    }
+    if (!isUsedLater)
+      buffer.getDefiningOp()->erase();
+  }
+}
+
+static void mergeKernels(func::FuncOp function) {
+  auto listKernels = [&] {
+    return llvm::to_vector(function.getOps<tile::KernelOp>());
+  };
+  tile::KernelOp previous;
+  for (tile::KernelOp kernel : listKernels()) {
+    bool small = isSmall(kernel);
+    if (small && previous)
+      merge(previous, kernel);
+    previous = small ? kernel : nullptr;
+  }
+  // On a CPU a launch costs less than the repeated work would.
+  TargetAttr target = getTarget(function);
+  if (target && target.getKind() != DeviceKind::Cpu) {
+    previous = nullptr;
+    for (tile::KernelOp kernel : listKernels()) {
+      if (previous && previous.getOps<tile::BufferOp>().empty() &&
+          !kernel.getRepeating())
+        repeatIn(kernel, previous, target);
+      previous = isSmall(kernel) ? kernel : nullptr;
+    }
+  }
+  for (tile::KernelOp kernel : listKernels())
+    if (!kernel.getSpreadPhase())
+      makeBuffersLocal(kernel);
+}
+
 namespace {
 struct MergeKernels : moe::impl::MoeMergeKernelsBase<MergeKernels> {
   void runOnOperation() override {
-    for (auto function : getOperation().getOps<func::FuncOp>()) {
-      tile::KernelOp previous;
-      for (auto kernel : llvm::to_vector(function.getOps<tile::KernelOp>())) {
-        bool small = isSmall(kernel);
-        if (small && previous)
-          merge(previous, kernel);
-        previous = small ? kernel : nullptr;
-      }
-      for (auto kernel : llvm::to_vector(function.getOps<tile::KernelOp>()))
-        if (kernel.isSingleBlock())
-          makeBuffersLocal(kernel);
-    }
+    llvm::for_each(getOperation().getOps<func::FuncOp>(), mergeKernels);
   }
 };
 } // namespace

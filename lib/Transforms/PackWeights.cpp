@@ -11,13 +11,21 @@ namespace mlir::moe {
 using namespace mlir;
 using namespace mlir::moe;
 
-/// Either layout makes what a work item reads one stream of memory.
+/// Each layout makes what a work item reads one stream of memory.
 static LayoutAttr chooseLayout(FusedGemmOp op) {
   ScheduleAttr schedule = op.getScheduleAttr();
   if (schedule.getUnit() == MatmulUnit::Wgmma)
     return LayoutAttr::get(op.getContext(), hopper::kPanelRows,
                            hopper::kBlockDepth, hopper::kInterleave);
   auto numProjections = static_cast<int64_t>(op.getWeights().size());
+  if (cpu::runs(schedule.getUnit())) {
+    // Every unit takes bf16 in pairs along K, which fill a 32-bit lane.
+    TargetAttr target = getTarget(op);
+    int64_t rows = cpu::getPanelRows(schedule.getUnit(),
+                                     target ? target.getVectorBits() : 512);
+    int64_t depth = op.getWeightType().getElementType().isBF16() ? 2 : 1;
+    return LayoutAttr::get(op.getContext(), rows, depth, rows / numProjections);
+  }
   return LayoutAttr::get(
       op.getContext(), schedule.getColumns(), int64_t{1},
       llvm::divideCeilSigned(schedule.getColumns(), numProjections));

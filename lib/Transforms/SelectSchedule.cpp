@@ -16,23 +16,9 @@ static LogicalResult scheduleFunction(func::FuncOp function, int64_t numTokens,
                                       TargetAttr target,
                                       const Overrides &overrides) {
   for (FusedGemmOp op : function.getOps<FusedGemmOp>())
-    if (!op.getPlan() &&
-        failed(scheduleTogether(op, numTokens, target, overrides)))
+    if (failed(chooseSchedule(op, numTokens, target,
+                              overrides.lookup(op.getLabel()))))
       return failure();
-  for (SortOp sort : function.getOps<SortOp>()) {
-    SmallVector<FusedGemmOp> products;
-    for (FusedGemmOp op : function.getOps<FusedGemmOp>())
-      if (op.getPlan() == sort.getPlan())
-        products.push_back(op);
-    if (products.empty()) {
-      constexpr int64_t kRowsOfUnreadTiles = 256;
-      sort.setTileRows(kRowsOfUnreadTiles);
-      continue;
-    }
-    if (failed(scheduleTogether(products, numTokens, target, overrides)))
-      return failure();
-    sort.setTileRows(products[0].getScheduleAttr().getRows());
-  }
   return success();
 }
 
@@ -76,10 +62,17 @@ TargetAttr SelectSchedule::makeTarget() {
              << "'";
     return {};
   }
+  std::optional<MatmulUnit> bestUnit = symbolizeMatmulUnit(unit);
+  if (!bestUnit) {
+    report() << "expected the unit to be simd, dot or amx, got '" << unit
+             << "'";
+    return {};
+  }
   bool isCpu = *kind == DeviceKind::Cpu;
   return TargetAttr::getChecked(report, &getContext(), *kind,
                                 isCpu ? 1 : processors.getValue(),
-                                isCpu ? vectorBits.getValue() : 128);
+                                isCpu ? vectorBits.getValue() : 128,
+                                isCpu ? *bestUnit : MatmulUnit::Simd);
 }
 
 /// On a GPU a variant serves token counts within a factor of two. A CPU's

@@ -33,6 +33,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [i for i in items if not i.get_closest_marker("grid")]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MOE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @functools.cache
 def compute_capability():
     """The first GPU's major version, or None. Asks the driver, so moe-run cannot skip itself."""

@@ -23,6 +23,13 @@ SCHEDULES = [
         (192, 64, 256, 2, 64, 3, 1),
         (256, 64, 128, 2, 64, 4, 1),
     ]
+] + [
+    "rows=8 stages=4 evict=1 queue=1",
+    "rows=192 step=64 columns=128 teams=2 depth=64 queue=0",
+    "rows=32 columns=64 teams=2 splits=3 depth=64 stages=2 queue=1",
+    "rows=256 step=32 columns=256 blocks=2 depth=64 evict=1 queue=0",
+    "rows=48 step=8 columns=128 blocks=2 teams=2 queue=1",
+    "rows=176 step=16 columns=256 blocks=1 queue=1 router.blocks=2",
 ]
 
 
@@ -66,8 +73,8 @@ def test_chosen_schedules_assemble(assemble, name, dtype):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_forced_schedule_assembles(assemble, schedule):
     ptx, _ = assemble(GRID["gpt-oss-20b"], "--schedule", schedule, "--max-tokens", 1024)
-    rows = re.match(r"rows=(\d+)", schedule)[1]
-    assert rows in re.findall(r"wgmma\.mma_async\S*\.m64n(\d+)k16", ptx)
+    rows = int(re.match(r"rows=(\d+)", schedule)[1]) // (2 if "blocks=2" in schedule else 1)
+    assert str(rows) in re.findall(r"wgmma\.mma_async\S*\.m64n(\d+)k16", ptx)
 
 
 def test_machine_code_uses_tensor_cores(assemble, cuda_tool):

@@ -37,8 +37,16 @@ static bool initialise(Block &block, Thread &thread, const Instruction &i) {
   return true;
 }
 
+static bool mapAddress(Block &, Thread &thread, const Instruction &i) {
+  thread.write(i[0], thread.read32(i[1]) | thread.read32(i[2]) << kRankShift);
+  return true;
+}
+
 static bool arrive(Block &block, Thread &thread, const Instruction &i) {
-  block.mbarrier(thread.read32(i[1]))
+  uint32_t address = thread.read32(i[1]);
+  Block &owner =
+      i.has("shared::cluster") ? block.peer(address >> kRankShift) : block;
+  owner.mbarrier(address % (1U << kRankShift))
       .update(1, i.has("expect_tx") ? thread.read32(i[2]) : 0);
   return true;
 }
@@ -82,7 +90,8 @@ static bool waitForCopies(Block &, Thread &thread, const Instruction &) {
   return thread.copiesInFlight == 0;
 }
 
-static bool copyBox(Block &block, Thread &thread, const Instruction &i) {
+/// `block` receives the box.
+static void sendBox(Block &block, Thread &thread, const Instruction &i) {
   const std::vector<Operand> &source = i.groups[1];
   TensorMap map{};
   std::memcpy(&map, &block.launch.parameters.at(thread.read(source[0])),
@@ -112,6 +121,16 @@ static bool copyBox(Block &block, Thread &thread, const Instruction &i) {
     }
     barrier.update(0, -static_cast<int64_t>(bytes));
   });
+}
+
+static bool copyBox(Block &block, Thread &thread, const Instruction &i) {
+  if (!i.has("multicast::cluster")) {
+    sendBox(block, thread, i);
+    return true;
+  }
+  for (uint32_t mask = thread.read32(i[3]), rank = 0; mask >> rank != 0; ++rank)
+    if (mask >> rank & 1)
+      sendBox(block.peer(rank), thread, i);
   return true;
 }
 
@@ -186,6 +205,8 @@ static bool controlProducts(Block &block, Thread &thread,
 
 Handler simulator::findAsynchronous(const Instruction &i) {
   static const std::pair<std::string_view, Handler> kByPrefix[] = {
+      {"mapa.shared::cluster.u32", mapAddress},
+
       {"mbarrier.init", initialise},
       {"mbarrier.arrive", arrive},
       {"mbarrier.try_wait.parity", waitForParity},

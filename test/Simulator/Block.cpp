@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <utility>
 
 using namespace simulator;
 
@@ -12,8 +13,8 @@ void simulator::fault(const std::string &message) {
   std::_Exit(2);
 }
 
-Block::Block(const Launch &launch, unsigned index)
-    : launch(launch), threads(launch.threads), index(index),
+Block::Block(const Launch &launch, unsigned index, std::deque<Block> &cluster)
+    : launch(launch), cluster(cluster), threads(launch.threads), index(index),
       sharedMemory(launch.sharedBytes, std::byte{0xff}) {
   for (unsigned id = 0; id < launch.threads; ++id) {
     Thread &thread = threads[id];
@@ -52,25 +53,36 @@ Mbarrier &Block::mbarrier(uint32_t address) {
   return found->second;
 }
 
-std::vector<Thread *> Block::meet(Thread &thread, unsigned meeting,
+std::vector<Thread *> Block::join(Thread *thread, unsigned meeting,
                                   size_t count) {
   std::vector<Thread *> &waiting = meetings[meeting];
-  waiting.push_back(&thread);
-  thread.parked = progressed = true;
+  waiting.push_back(thread);
+  progressed = true;
   if (waiting.size() < count)
     return {};
   std::vector<Thread *> party;
-  party.swap(waiting);
-  for (Thread *member : party) {
-    if (member->position != thread.position &&
-        member->id / kWarpSize == thread.id / kWarpSize)
+  std::copy_if(waiting.begin(), waiting.end(), std::back_inserter(party),
+               [](Thread *member) { return member; });
+  waiting.clear();
+  for (Thread *member : party)
+    if (member->position !=
+        threads[member->id / kWarpSize * kWarpSize].position)
       fail("a warp that has diverged");
-  }
   for (Thread *member : party) {
     member->parked = false;
     ++member->position;
   }
   return party;
+}
+
+std::vector<Thread *> Block::meet(Thread &thread, unsigned meeting,
+                                  size_t count) {
+  thread.parked = true;
+  return join(&thread, meeting, count);
+}
+
+void Block::pass(unsigned meeting, size_t count) {
+  join(nullptr, meeting, count);
 }
 
 void Block::runThread(Thread &thread) {
@@ -85,21 +97,53 @@ void Block::runThread(Thread &thread) {
   }
 }
 
-void Block::run() {
-  auto isRunning = [](const Thread &thread) { return !thread.exited; };
-  while (std::any_of(threads.begin(), threads.end(), isRunning)) {
-    progressed = false;
-    for (Thread &thread : threads)
-      runThread(thread);
-    if (progressed)
-      continue;
-    if (copies.empty())
-      fail("deadlock");
-    for (; !copies.empty(); copies.pop_front())
-      copies.front()();
-  }
-  if (!copies.empty())
-    fail("copies in flight after the last thread's exit");
+bool Block::advance() {
+  progressed = false;
+  for (Thread &thread : threads)
+    runThread(thread);
+  return progressed;
+}
+
+bool Block::isRunning() const {
+  return std::any_of(threads.begin(), threads.end(),
+                     [](const Thread &thread) { return !thread.exited; });
+}
+
+Block &Block::peer(unsigned rank) {
+  if (rank >= cluster.size() || !cluster[rank].isRunning())
+    fail("an access to a block that is not running");
+  return cluster[rank];
+}
+
+void simulator::runCluster(const Launch &launch, unsigned first) {
+  std::deque<Block> cluster;
+  for (unsigned rank = 0; rank < launch.kernel->clusterSize; ++rank)
+    cluster.emplace_back(launch, first + rank, cluster);
+  auto any = [&](auto test) {
+    return std::any_of(cluster.begin(), cluster.end(), test);
+  };
+  auto landCopies = [](Block &block) {
+    if (block.copies.empty())
+      return false;
+    if (!block.isRunning())
+      block.fail("copies in flight after the last thread's exit");
+    for (; !block.copies.empty(); block.copies.pop_front())
+      block.copies.front()();
+    return true;
+  };
+  // The first block runs as far ahead of the others as it can.
+  while (any(std::mem_fn(&Block::advance)) || any(landCopies))
+    continue;
+  for (Block &block : cluster)
+    block.checkFinished();
+}
+
+void Block::checkFinished() const {
+  if (isRunning())
+    fail("deadlock");
+  for (const auto &[meeting, waiting] : meetings)
+    if (!waiting.empty())
+      fail("an arrival that nobody waited for");
 }
 
 static bool jump(Block &, Thread &thread, const Instruction &i) {
@@ -112,9 +156,29 @@ static bool leave(Block &, Thread &thread, const Instruction &) {
 }
 
 static bool synchronise(Block &block, Thread &thread, const Instruction &i) {
-  block.meet(thread, thread.read32(i[0]),
-             i.groups.size() > 1 ? thread.read32(i[1]) : block.threads.size());
+  size_t count =
+      i.groups.size() > 1 ? thread.read32(i[1]) : block.threads.size();
+  if (i.has("arrive")) {
+    block.pass(thread.read32(i[0]), count);
+    return true;
+  }
+  block.meet(thread, thread.read32(i[0]), count);
   return false;
+}
+
+static bool synchroniseCluster(Block &block, Thread &, const Instruction &i) {
+  if (i.has("arrive")) {
+    ++block.clusterArrivals;
+    return true;
+  }
+  return std::all_of(
+      block.cluster.begin(), block.cluster.end(),
+      [](Block &peer) { return peer.clusterArrivals == peer.threads.size(); });
+}
+
+static bool sleepUntilSignal(Block &block, Thread &thread,
+                             const Instruction &) {
+  return std::exchange(thread.signalsSeen, block.signals) != block.signals;
 }
 
 static bool controlGrids(Block &block, Thread &thread, const Instruction &i) {
@@ -131,10 +195,16 @@ Handler simulator::findControl(const Instruction &instruction) {
     return true;
   };
   static const std::map<std::string, Handler> kHandlers{
-      {"bra", jump},           {"ret", leave},
-      {"bar", synchronise},    {"griddepcontrol", controlGrids},
-      {"fence", kNothing},     {"prefetch", kNothing},
-      {"setmaxnreg", kNothing}};
+      {"bra", jump},
+      {"ret", leave},
+      {"bar", synchronise},
+      {"griddepcontrol", controlGrids},
+      {"fence", kNothing},
+      {"prefetch", kNothing},
+      {"setmaxnreg", kNothing},
+      {"barrier", synchroniseCluster},
+      {"createpolicy", kNothing},
+      {"nanosleep", sleepUntilSignal}};
   auto found = kHandlers.find(instruction.parts[0]);
   return found == kHandlers.end() ? nullptr : found->second;
 }

@@ -19,6 +19,9 @@ namespace simulator {
 
 constexpr unsigned kWarpSize = 32;
 
+/// An address in a cluster has the block's rank from this bit on.
+constexpr unsigned kRankShift = 24;
+
 /// What `cuTensorMapEncodeTiled` writes; dimensions from the innermost.
 struct TensorMap {
   uint64_t base;
@@ -36,6 +39,8 @@ struct Thread {
   bool waitedForPreviousKernel = false;
   std::vector<uint64_t> registers;
   unsigned copiesInFlight = 0;
+  /// The block's `signals` when the thread last woke.
+  size_t signalsSeen = 0;
   /// Groups of wgmma; the last is still open.
   std::deque<std::vector<std::function<void()>>> products{1};
 
@@ -69,8 +74,15 @@ struct Launch {
 
 class Block {
 public:
-  Block(const Launch &launch, unsigned index);
-  void run();
+  Block(const Launch &launch, unsigned index, std::deque<Block> &cluster);
+
+  /// Runs each thread until it must wait. Returns whether any moved.
+  bool advance();
+  bool isRunning() const;
+  void checkFinished() const;
+
+  /// The block of this cluster with the given rank, which must be running.
+  Block &peer(unsigned rank);
 
   /// Checked for bounds, and for alignment to `bytes`.
   std::byte *shared(uint64_t address, size_t bytes);
@@ -80,11 +92,18 @@ public:
   /// Parks `thread` at `meeting`. The last of `count` to arrive gets the whole
   /// party, all moved past the instruction; the others get nothing.
   std::vector<Thread *> meet(Thread &thread, unsigned meeting, size_t count);
+  /// Counts towards a meeting without stopping.
+  void pass(unsigned meeting, size_t count);
 
   [[noreturn]] void fail(const std::string &message) const;
 
   const Launch &launch;
+  std::deque<Block> &cluster;
   std::vector<Thread> threads;
+  /// Threads that have come to the cluster's barrier, which is used once.
+  size_t clusterArrivals = 0;
+  /// Relaxed stores to its shared memory so far. Each wakes all that sleep.
+  size_t signals = 0;
   std::map<uint32_t, Mbarrier> mbarriers;
   std::deque<std::function<void()>> copies;
   /// Whether anything has happened in this round that could end a wait.
@@ -92,12 +111,17 @@ public:
 
 private:
   void runThread(Thread &thread);
+  /// `thread` is null for an arrival that does not stop.
+  std::vector<Thread *> join(Thread *thread, unsigned meeting, size_t count);
 
   unsigned index;
   const Instruction *current = nullptr;
   std::vector<std::byte> sharedMemory;
   std::map<unsigned, std::vector<Thread *>> meetings;
 };
+
+/// Runs the cluster that starts at the block `first`.
+void runCluster(const Launch &launch, unsigned first);
 
 /// Whether the range lies in one allocation of the driver.
 bool isAllocated(uint64_t address, size_t bytes);

@@ -39,8 +39,9 @@ bool simulator::isAllocated(uint64_t address, size_t bytes) {
 }
 
 static void execute(const Launch &launch) {
-  for (unsigned index = 0; index < launch.blocks; ++index)
-    Block(launch, index).run();
+  for (unsigned first = 0; first < launch.blocks;
+       first += launch.kernel->clusterSize)
+    runCluster(launch, first);
 }
 
 static int copy(void *to, const void *from, size_t bytes, const void *device) {
@@ -168,7 +169,8 @@ int cuLaunchKernelEx(const LaunchConfig *config, Handle function,
                 config->sharedBytes,
                 config->numAttributes > 0,
                 std::vector<std::byte>(kernel->parameterBytes)};
-  if (launch.blocks == 0 || launch.threads > kernel->maxThreads ||
+  if (launch.blocks == 0 || launch.blocks % kernel->clusterSize != 0 ||
+      launch.threads > kernel->maxThreads ||
       launch.sharedBytes > kernel->maxSharedBytes)
     return kInvalidValue;
   for (auto [offset, bytes] : kernel->parameters)

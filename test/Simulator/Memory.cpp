@@ -8,8 +8,12 @@ using namespace simulator;
 
 static std::byte *locate(Block &block, Thread &thread, const Instruction &i,
                          const Operand &address, size_t bytes) {
-  if (i.has("shared"))
-    return block.shared(thread.read32(address), bytes);
+  if (i.has("shared") || i.has("shared::cluster")) {
+    uint32_t bits = thread.read32(address);
+    Block &owner = i.has("shared") ? block : block.peer(bits >> kRankShift);
+    owner.signals += i.has("relaxed");
+    return owner.shared(bits % (1U << kRankShift), bytes);
+  }
   if (i.parts[0] != "ld" && block.launch.isEarly &&
       !thread.waitedForPreviousKernel)
     block.fail("a write while the previous kernel may be running");

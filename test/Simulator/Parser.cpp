@@ -79,6 +79,8 @@ void KernelParser::parseHeader(const string &header) {
   }
   if (size_t at = header.find(".maxntid"); at != kNowhere)
     kernel.maxThreads = std::stoul(header.substr(header.find(' ', at)));
+  if (size_t at = header.find(".reqnctapercluster"); at != kNowhere)
+    kernel.clusterSize = std::stoul(header.substr(header.find(' ', at)));
 }
 
 Operand KernelParser::parseOperand(const string &text) {
@@ -102,7 +104,7 @@ Operand KernelParser::parseOperand(const string &text) {
 
 void KernelParser::parseOperands(const string &text, Instruction &instruction) {
   int depth = 0;
-  for (string piece : split(text, ",")) {
+  for (string piece : split(text, ",|")) {
     if (depth == 0)
       instruction.groups.emplace_back();
     for (char &c : piece) {

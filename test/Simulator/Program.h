@@ -71,6 +71,7 @@ struct Kernel {
   std::vector<Parameter> parameters;
   size_t parameterBytes = 0;
   unsigned maxThreads = 1024;
+  unsigned clusterSize = 1;
   unsigned maxSharedBytes = 48 * 1024;
   uint32_t numRegisters = kNumFixed;
   std::vector<Instruction> code;

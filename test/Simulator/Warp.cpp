@@ -68,7 +68,15 @@ static void storeMatrices(Block &block, Thread *lanes, const Instruction &i) {
   }
 }
 
+/// Any lane may be chosen, so it is not the first.
+static void elect(Block &, Thread *lanes, const Instruction &i) {
+  for (unsigned lane = 0; lane < kWarpSize; ++lane)
+    lanes[lane].write(i[1], lane == kWarpSize / 2);
+}
+
 Handler simulator::findWarpOperation(const Instruction &i) {
+  if (i.parts[0] == "elect")
+    return together<elect>;
   if (i.parts[0] == "shfl" && !i.has("down"))
     return together<shuffle>;
   if (i.parts[0] == "redux" && (i.has("add") || i.has("min") || i.has("max")))

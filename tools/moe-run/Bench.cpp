@@ -45,6 +45,14 @@ measureMedians(llvm::ArrayRef<moert::Replay> replays) {
   return medians;
 }
 
+/// Kernels may stream weights past what a GPU's cache holds. Without this, the
+/// weights that were uploaded last could stay there, and flatter every forward.
+static Status displaceCache(moert::Device &device) {
+  constexpr size_t kBytes = size_t{256} << 20;
+  MOE_ASSIGN(Buffer other, device.allocate(kBytes, "displacing the cache"));
+  return device.fill(other.get(), 1, kBytes);
+}
+
 /// Shares out `total` by the steps between the times of ever longer forwards.
 static std::vector<double> shareOut(double total, llvm::ArrayRef<double> upTo) {
   std::vector<double> shares;
@@ -96,16 +104,20 @@ Result<BenchResult> moerun::bench(Runner &runner, const Workload &workload) {
     };
     MOE_ASSIGN(replays.emplace_back(), runner.device.record(enqueue));
   }
+  if (!runner.getManifest().gpuKernels.empty())
+    MOE_TRY(displaceCache(runner.device));
   MOE_ASSIGN(std::vector<double> whole, measureMedians(replays.back()));
   MOE_ASSIGN(std::vector<double> upTo, measureMedians(replays));
   result.median = whole[0] / static_cast<double>(workload.inputs.size());
   result.kernels = shareOut(result.median, upTo);
 
-  bool usesTensorCores = !runner.getManifest().gpuKernels.empty() &&
-                         llvm::any_of(launches, [](const auto &launch) {
-                           return launch.unit == "wgmma";
-                         });
-  MOE_ASSIGN(auto ceilings, runner.device.getCeilings(usesTensorCores));
+  // A floor must hold for the fastest unit in use.
+  std::string_view unit;
+  for (std::string_view faster : {"dot", "amx", "wgmma"})
+    if (llvm::any_of(launches,
+                     [&](const auto &launch) { return launch.unit == faster; }))
+      unit = faster;
+  MOE_ASSIGN(auto ceilings, runner.device.getCeilings(unit));
   result.floor = 1e6 * std::max(cost.bytes / ceilings.bytesPerSecond,
                                 cost.flops / ceilings.flopsPerSecond);
   result.teraflops = cost.flops / result.median / 1e6;

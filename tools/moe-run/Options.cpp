@@ -2,8 +2,7 @@
 
 #include "Options.h"
 
-#include "MoeDialect/Transforms/Passes.h"
-#include "MoeRuntime/Device.h"
+#include "MoeDialect/Driver/Compiler.h"
 #include "llvm/Config/llvm-config.h"
 #include "llvm/Support/CommandLine.h"
 
@@ -52,6 +51,9 @@ struct Flags {
                      "The scalar reference"))};
   Opt<bool> emulate{"emulate",
                     cl::desc("Run a GPU target's schedules on the CPU")};
+  Text instructions{"instructions",
+                    cl::value_desc("avx2|avx512|avx512-bf16|amx"),
+                    cl::desc("The newest that --target cpu may use")};
   Opt<int64_t> maxTokens{"max-tokens", cl::value_desc("N"),
                          cl::desc("Compile for every token count up to this")};
   Opt<bool> batchInvariant{"batch-invariant",
@@ -60,6 +62,8 @@ struct Flags {
       "schedule", cl::value_desc("fields"),
       cl::desc(
           "Force fields, as in 'rows=64 down.stages=3'; repeat to compare")};
+  Text cacheFolder{"cache-dir", cl::value_desc("folder"),
+                   cl::desc("Where compiled layers are kept; '' for nowhere")};
   Opt<int64_t> ranks{"ranks", cl::value_desc("N"), cl::init(1),
                      cl::desc("Ranks to shard over; only 1 so far")};
   Text parallel{"parallel", cl::value_desc("auto|tp|ep"), cl::init("auto"),
@@ -116,6 +120,8 @@ static Status checkCombination(const Options &o) {
   if (o.emulate && o.target != TargetChoice::Hopper &&
       o.target != TargetChoice::Turing)
     return fail("--emulate needs --target sm_90a or sm_75");
+  if (!o.instructions.empty() && o.target != TargetChoice::Cpu)
+    return fail("--instructions needs --target cpu");
   if (o.target == TargetChoice::Reference &&
       (o.check || o.bench || o.explain || o.emit != Level::None ||
        !o.schedules[0].empty()))
@@ -162,11 +168,15 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   o.output = flags.output;
   o.target = flags.target;
   o.emulate = flags.emulate;
+  o.instructions = flags.instructions;
   o.maxTokens = flags.maxTokens;
   o.batchInvariant = flags.batchInvariant;
   o.schedules = flags.schedules;
   if (o.schedules.empty())
     o.schedules.emplace_back();
+  o.cacheFolder = flags.cacheFolder.getNumOccurrences()
+                      ? flags.cacheFolder
+                      : mlir::moe::getDefaultCacheFolder();
   o.emit = flags.emit;
   o.emitPath = flags.emitPath;
   o.check = flags.check;

@@ -36,11 +36,15 @@ struct Options {
 
   TargetChoice target = TargetChoice::Auto;
   bool emulate = false;
+  /// Empty for all that the CPU has.
+  std::string instructions;
   /// 0 if it is not given.
   int64_t maxTokens = 0;
   bool batchInvariant = false;
   /// At least one; an empty one forces nothing.
   std::vector<std::string> schedules;
+  /// Empty for no cache.
+  std::string cacheFolder;
 
   Level emit = Level::None;
   std::string emitPath;

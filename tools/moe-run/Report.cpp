@@ -68,6 +68,8 @@ void moerun::printJson(llvm::raw_ostream &os, const Report &report) {
                                   {"dtype", moert::nameOf(report.dtype)},
                                   {"weight_bytes", report.weightBytes},
                                   {"workspace_bytes", report.workspaceBytes},
+                                  {"compile_seconds", report.compileSeconds},
+                                  {"cached", report.isCached},
                                   {"runs", std::move(runs)}};
   os << formatv("{0:2}\n", root);
 }

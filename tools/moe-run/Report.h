@@ -25,6 +25,9 @@ struct Report {
   moert::DType dtype = moert::DType::BF16;
   size_t weightBytes = 0;
   int64_t workspaceBytes = 0;
+  /// Over all schedules.
+  double compileSeconds = 0;
+  bool isCached = true;
   std::vector<Run> runs;
 };
 

@@ -5,10 +5,10 @@
 using namespace moerun;
 using moert::Buffer;
 
-Status Runner::prepare(const mlir::moe::CompileOptions &options) {
+Status Runner::prepare(mlir::moe::CompiledLayer compiled) {
   executor.reset();
   workspace.reset();
-  MOE_ASSIGN(auto compiled, mlir::moe::compile(*model.module, options));
+
   bool keepsWeights = compiled.module.manifest.weights == getManifest().weights;
   layer = std::move(compiled);
   MOE_ASSIGN(executor, device.load(layer.module));

@@ -14,8 +14,8 @@ public:
   Runner(const Model &model, moert::Device &device)
       : model(model), device(device) {}
 
-  /// Compiles and loads. Keeps the weights of an earlier call if they fit.
-  Status prepare(const mlir::moe::CompileOptions &options);
+  /// Loads a layer. Keeps the weights of an earlier call if they fit.
+  Status prepare(mlir::moe::CompiledLayer compiled);
 
   const moert::Manifest &getManifest() const { return layer.module.manifest; }
 

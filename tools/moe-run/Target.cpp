@@ -12,9 +12,9 @@ Result<Target> moerun::chooseTarget(const Options &options) {
     return fail("--emit nvvm and --emit ptx need a GPU target, not cpu");
 
   Target target;
+  target.compile.cacheFolder = options.cacheFolder;
   auto &schedule = target.compile.schedule;
   schedule.batchInvariant = options.batchInvariant;
-  schedule.vectorBits = mlir::moe::getHostVectorBits();
 
   bool isNamed =
       choice == TargetChoice::Hopper || choice == TargetChoice::Turing;
@@ -44,9 +44,10 @@ Result<Target> moerun::chooseTarget(const Options &options) {
     }
   }
 
-  schedule.target = "gpu";
-  if (choice != TargetChoice::Turing)
-    schedule.target = choice == TargetChoice::Cpu ? "cpu" : "sm_90a";
+  if (choice == TargetChoice::Cpu)
+    MOE_TRY(mlir::moe::targetThisCpu(target.compile, options.instructions));
+  else
+    schedule.target = choice == TargetChoice::Turing ? "gpu" : "sm_90a";
   target.compile.forGpu = choice != TargetChoice::Cpu && !options.emulate;
   if (!target.compile.forGpu)
     target.device = moert::openCpu();

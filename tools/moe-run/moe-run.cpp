@@ -5,6 +5,7 @@
 #include "mlir/IR/Diagnostics.h"
 #include "llvm/ADT/StringExtras.h"
 
+#include <chrono>
 #include <csignal>
 #include <map>
 #include <new>
@@ -87,8 +88,8 @@ private:
   Batch getBatch(int64_t count, int64_t index) const;
   Status runBatches(Runner *runner, const std::string &schedule);
   Status runCompiled();
-  Status compileOnly(moe::CompileOptions compile);
-  void describe(const moert::Manifest &manifest);
+  Status compileOnly();
+  Result<moe::CompiledLayer> compile(const std::string &schedule);
   void add(Run run);
 
   const Model &model;
@@ -171,12 +172,10 @@ Status Job::runBatches(Runner *runner, const std::string &schedule) {
   return {};
 }
 
-Status Job::compileOnly(moe::CompileOptions compile) {
+Status Job::compileOnly() {
   report.device = "no device";
   for (const std::string &schedule : options.schedules) {
-    compile.schedule.force = schedule;
-    MOE_ASSIGN(moe::CompiledLayer layer, moe::compile(*model.module, compile));
-    describe(layer.module.manifest);
+    MOE_ASSIGN(moe::CompiledLayer layer, compile(schedule));
     for (int64_t count : counts)
       add({count,
            schedule,
@@ -188,20 +187,32 @@ Status Job::compileOnly(moe::CompileOptions compile) {
   return {};
 }
 
-void Job::describe(const moert::Manifest &manifest) {
-  if (report.runs.empty())
+Result<moe::CompiledLayer> Job::compile(const std::string &schedule) {
+  target.compile.schedule.force = schedule;
+  auto start = std::chrono::steady_clock::now();
+  MOE_ASSIGN(auto layer, moe::compile(*model.module, target.compile));
+  std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  report.compileSeconds += time.count();
+  report.isCached &= layer.isCached;
+
+  const moert::Manifest &manifest = layer.module.manifest;
+  if (report.runs.empty()) {
     notePlainKernels(manifest);
+    if (!layer.cacheProblem.empty())
+      note("the compiled layer is not cached: " + layer.cacheProblem);
+  }
   report.target = manifest.target;
   report.weightBytes = moert::getWeightBytes(manifest.weights);
   report.workspaceBytes =
       std::max(report.workspaceBytes, manifest.getWorkspaceBytes());
+  return layer;
 }
 
 Status Job::runCompiled() {
   MOE_ASSIGN(target, chooseTarget(options));
   setTokenCounts(target.compile, options, counts);
   if (!target.device)
-    return compileOnly(target.compile);
+    return compileOnly();
   const moert::DeviceInfo &info = target.device->getInfo();
   report.device = info.name;
   if (!target.compile.forGpu)
@@ -209,9 +220,8 @@ Status Job::runCompiled() {
 
   Runner runner(model, *target.device);
   for (const std::string &schedule : options.schedules) {
-    target.compile.schedule.force = schedule;
-    MOE_TRY(runner.prepare(target.compile));
-    describe(runner.getManifest());
+    MOE_ASSIGN(moe::CompiledLayer layer, compile(schedule));
+    MOE_TRY(runner.prepare(std::move(layer)));
     MOE_TRY(runBatches(&runner, schedule));
   }
   return {};
@@ -229,6 +239,7 @@ Status Job::run() {
   if (options.target == TargetChoice::Reference) {
     report.device = "CPU";
     report.target = "reference";
+    report.isCached = false;
     MOE_TRY(runBatches(nullptr, ""));
   } else {
     MOE_TRY(runCompiled());

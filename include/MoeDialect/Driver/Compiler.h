@@ -19,13 +19,20 @@ struct CompileOptions {
   /// Whether the kernels are lowered for a GPU. If not, even those that were
   /// scheduled for one run on the CPU.
   bool forGpu = false;
+  /// Where compiled layers are kept; empty for nowhere.
+  std::string cacheFolder;
 };
+
+/// `MOE_CACHE_DIR`, or a folder in the user's cache.
+std::string getDefaultCacheFolder();
 
 /// Registers the dialects, and their translations to LLVM IR.
 void registerCompiler(DialectRegistry &registry);
 
-/// The width of this CPU's vector registers.
-int64_t getHostVectorBits();
+/// Makes `options` ones for this CPU. `limit` is `avx2`, `avx512`,
+/// `avx512-bf16` or `amx` for the newest instructions to use, which the CPU
+/// must have; or empty for all that it has.
+moert::Status targetThisCpu(CompileOptions &options, StringRef limit);
 
 /// Returns a copy of `layer` in the LLVM and NVVM dialects.
 moert::Result<OwningOpRef<ModuleOp>> lower(ModuleOp layer,
@@ -38,6 +45,9 @@ struct CompiledLayer {
   moert::Module module;
   /// Keeps the module's host code in memory.
   std::shared_ptr<void> code;
+  bool isCached = false;
+  /// Why the layer could not be added to the cache; empty if nothing failed.
+  std::string cacheProblem;
 };
 
 moert::Result<CompiledLayer> compile(ModuleOp layer,

@@ -21,12 +21,20 @@ def Moe_GroupScore : Moe_Enum<"GroupScore", "how a group of experts ranks", [
 
 def Moe_Unit : Moe_Enum<"MatmulUnit", "the instructions that multiply", [
   I32EnumAttrCase<"Fma", 0, "fma">,
-  I32EnumAttrCase<"Wgmma", 1, "wgmma">]>;
+  I32EnumAttrCase<"Wgmma", 1, "wgmma">,
+  I32EnumAttrCase<"Simd", 2, "simd">,
+  I32EnumAttrCase<"Dot", 3, "dot">,
+  I32EnumAttrCase<"Amx", 4, "amx">]>;
 
 def Moe_DeviceKind : Moe_Enum<"DeviceKind", "a kind of device", [
   I32EnumAttrCase<"Cpu", 0, "cpu">,
   I32EnumAttrCase<"Gpu", 1, "gpu">,
   I32EnumAttrCase<"Hopper", 2, "sm_90a">]>;
+
+class DefaultValuedEnumParameter<EnumInfo info, string value>
+    : EnumParameter<info> {
+  let defaultValue = value;
+}
 
 class Moe_Attr<string name, string attrMnemonic> : AttrDef<Moe_Dialect, name> {
   let mnemonic = attrMnemonic;
@@ -49,11 +57,13 @@ def Moe_TargetAttr : Moe_Attr<"Target", "target"> {
   let description = [{
     `kind` is `cpu`, `sm_90a` (Hopper) or `gpu` (any other NVIDIA GPU).
     `processors` counts multiprocessors on a GPU. `vector_bits` is the width
-    of a CPU's vector registers.
+    of a CPU's vector registers, and `unit` its best one for bf16: `simd`, `dot`
+    or `amx`.
   }];
   let parameters = (ins EnumParameter<Moe_DeviceKind>:$kind,
                         DefaultValuedParameter<"int64_t", "1">:$processors,
-                        DefaultValuedParameter<"int64_t", "128">:$vector_bits);
+                        DefaultValuedParameter<"int64_t", "128">:$vector_bits,
+                        DefaultValuedEnumParameter<Moe_Unit, "MatmulUnit::Simd">:$unit);
   let genVerifyDecl = 1;
 }
 
@@ -62,21 +72,29 @@ def Moe_ScheduleAttr : Moe_Attr<"Schedule", "schedule"> {
   let description = [{
     | Field | Meaning |
     |---|---|
-    | `unit` | `wgmma` for Hopper's tensor cores, `fma` for plain arithmetic |
+    | `unit` | On a GPU, `wgmma` for Hopper's tensor cores or `fma` for plain arithmetic. On a CPU, `simd` for f32 vectors, `dot` for AVX-512's bf16 products, or `amx` |
     | `rows` | The most rows in a work item |
-    | `step` | Rows are multiplied in multiples of this (`wgmma`), or this many at a time (`fma`) |
+    | `step` | Rows are multiplied in multiples of this (`wgmma`), or this many at a time |
     | `columns` | Weight rows in a work item, over all projections |
     | `splits` | Parts that the sum over K is cut into; a second kernel adds them |
-    | `depth` | `wgmma`: values of K in one stage of the ring |
+    | `depth` | Not `fma`: values of K in one stage of the ring, or in a CPU's cache block |
     | `stages` | `wgmma`: stages in the ring |
-    | `consumers` | `wgmma`: warpgroups that share the columns |
+    | `consumers` | `wgmma`: warpgroups that multiply |
+    | `teams` | `wgmma`: at 1 the consumers share each item's columns; at 2 they take items in turn, so that one stores while the other multiplies |
+    | `blocks` | `wgmma`: at 2 a cluster of two blocks shares an item's rows out, and loads its weights once for both |
+    | `queue` | `wgmma`: at 1 blocks take their next item from a counter, which keeps items that share data together in time; only for routed experts |
+    | `evict` | `wgmma`: at 1 the weights are the first to leave the cache |
   }];
   let parameters = (ins EnumParameter<Moe_Unit>:$unit, "int64_t":$rows,
                         "int64_t":$step, "int64_t":$columns,
                         DefaultValuedParameter<"int64_t", "1">:$splits,
                         DefaultValuedParameter<"int64_t", "1">:$depth,
                         DefaultValuedParameter<"int64_t", "1">:$stages,
-                        DefaultValuedParameter<"int64_t", "1">:$consumers);
+                        DefaultValuedParameter<"int64_t", "1">:$consumers,
+                        DefaultValuedParameter<"int64_t", "1">:$teams,
+                        DefaultValuedParameter<"int64_t", "1">:$blocks,
+                        DefaultValuedParameter<"int64_t", "0">:$queue,
+                        DefaultValuedParameter<"int64_t", "0">:$evict);
   let genVerifyDecl = 1;
 }
 

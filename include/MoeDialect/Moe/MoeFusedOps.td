@@ -9,24 +9,19 @@ def Moe_SortOp : Moe_Op<"sort", [Pure]> {
   let summary = "Group choices by expert";
   let description = [{
     The plan of `moe.dispatch`, without the copy: choice `(t, j)` gets a row in
-    group `ids[t, j]` if that is below `groups`. `tile_rows` is the most rows
-    in one entry of the plan's work list.
+    group `ids[t, j]` if that is below `groups`.
 
     ```mlir
     func.func @group(%ids: tensor<?x2xi32>) {
-      %plan = moe.sort %ids groups 8 tile_rows 16 : tensor<?x2xi32>
+      %plan = moe.sort %ids groups 8 : tensor<?x2xi32>
       return
     }
     ```
   }];
   let arguments = (ins Moe_Ids:$ids,
-                       ConfinedAttr<I64Attr, [IntPositive]>:$num_groups,
-                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$tile_rows);
+                       ConfinedAttr<I64Attr, [IntPositive]>:$num_groups);
   let results = (outs Moe_PlanType:$plan);
-  let assemblyFormat = [{
-    $ids `groups` $num_groups (`tile_rows` $tile_rows^)? attr-dict
-    `:` type($ids)
-  }];
+  let assemblyFormat = "$ids `groups` $num_groups attr-dict `:` type($ids)";
 }
 
 def Moe_GatherOp : Moe_Op<"gather", [Pure]> {

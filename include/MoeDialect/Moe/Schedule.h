@@ -22,19 +22,41 @@ struct Schedule {
   int64_t depth = 1;
   int64_t stages = 1;
   int64_t consumers = 1;
+  int64_t teams = 1;
+  int64_t blocks = 1;
+  int64_t queue = 0;
+  int64_t evict = 0;
 
   static Schedule from(ScheduleAttr attr);
   ScheduleAttr toAttr(MLIRContext *context) const;
 
   /// The numeric field called `name`, or null.
   int64_t *findField(StringRef name);
+  static SmallVector<StringRef> getFieldNames();
+
+  /// The fields that apply to the unit, as `name=value`.
+  std::string describe() const;
 
   /// The rule that the schedule breaks; empty if it is valid.
   std::string findViolation() const;
 };
 
 /// The extent of K that each split but the last covers.
-int64_t getSplitDepth(ScheduleAttr schedule, int64_t depth);
+int64_t getSplitDepth(const Schedule &schedule, int64_t depth);
+
+namespace cpu {
+
+bool runs(MatmulUnit unit);
+
+/// An AMX tile has this many rows of 64 bytes.
+constexpr int64_t kTileRows = 16;
+/// A block's depth is a multiple of this, which is what AMX takes at a time.
+constexpr int64_t kDepthUnit = 32;
+
+/// The weight rows whose sums stay in registers together.
+int64_t getPanelRows(MatmulUnit unit, int64_t vectorBits);
+
+} // namespace cpu
 
 namespace hopper {
 
@@ -50,6 +72,18 @@ constexpr int64_t kInterleave = 8;
 
 constexpr int64_t kMaxSharedBytes = 232448;
 constexpr int64_t kMaxAccumulators = 192;
+
+/// Items in a block's queue: more than any ring lets one role run ahead.
+constexpr int64_t kQueueSlots = 64;
+
+/// A block's part of a work item's rows.
+int64_t getBlockRows(const Schedule &schedule);
+
+/// The consumers of a block that share a work item.
+int64_t getTeamSize(const Schedule &schedule);
+
+/// The numbers of rows that a block can multiply, in increasing order.
+SmallVector<int64_t> listWidths(const Schedule &schedule);
 
 /// Panels of weights that one consumer multiplies.
 int64_t getPanelsPerConsumer(const Schedule &schedule);
@@ -69,6 +103,7 @@ struct SharedLayout {
   int64_t stagingOffset;
   int64_t stagingBytesPerConsumer;
   int64_t barriersOffset;
+  int64_t queueOffset;
   int64_t totalBytes;
 };
 SharedLayout getSharedLayout(const Schedule &schedule);

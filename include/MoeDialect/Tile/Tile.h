@@ -20,6 +20,9 @@ namespace mlir::tile {
 /// The size of a buffer with a static shape.
 int64_t getSizeInBytes(MemRefType type);
 
+/// What a buffer takes of a block's own memory, where each is aligned.
+int64_t getLocalBytes(MemRefType type);
+
 /// Whether any of an access's indices is a vector.
 bool isScattered(ValueRange indices);
 

@@ -51,7 +51,7 @@ def Tile_BufferOp : Tile_Op<"buffer"> {
   let summary = "Scratch memory, which holds garbage at first";
   let description = [{
     In a host function it is part of the workspace, `at` a byte offset once
-    that is planned. Inside a kernel it is local to the kernel's one block.
+    that is planned. Inside a kernel, each block has its own.
 
     ```mlir
     func.func @scratch() {
@@ -95,8 +95,10 @@ def Tile_KernelOp : Tile_Op<"kernel",
   let description = [{
     Holds one `tile.for_each`, whose items spread over the device, or several.
     Several run in order on a single block, and each sees the writes of those
-    before it. Ops beside them only compute values. `expanded` keeps, for
-    reports, the schedule of a product that has become loops.
+    before it. With `repeating`, the last still spreads over the device, and
+    every block first runs all of the others by itself. Ops beside them only
+    compute values. `expanded` keeps, for reports, the schedule of a product
+    that has become loops.
 
     ```mlir
     func.func @clear(%tokens: i32, %out: memref<?x32xf32>) {
@@ -113,14 +115,17 @@ def Tile_KernelOp : Tile_Op<"kernel",
     ```
   }];
   let arguments = (ins StrAttr:$label,
-                       OptionalAttr<Moe_ScheduleAttr>:$schedule);
+                       OptionalAttr<Moe_ScheduleAttr>:$schedule,
+                       UnitAttr:$repeating);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
-    $label (`expanded` $schedule^)? attr-dict-with-keyword $region
+    $label (`repeating` $repeating^)? (`expanded` $schedule^)?
+    attr-dict-with-keyword $region
   }];
   let extraClassDeclaration = [{
-    /// Whether the kernel has several phases, and so runs on one block.
-    bool isSingleBlock();
+    /// The phase whose items spread over the device; null if the kernel runs
+    /// on one block.
+    ForEachOp getSpreadPhase();
     /// The kernel's `tile.matmul`, or null.
     MatmulOp getMatmul();
   }];
@@ -133,8 +138,11 @@ def Tile_ForEachOp : Tile_Op<"for_each",
   let description = [{
     Runs the body for each index below `count`, in any order and in parallel.
     `max` bounds the count, which the host may not know, and sizes the launch.
+    A `queue` is a counter that starts at 0, with which a back end may hand the
+    items out in order.
   }];
-  let arguments = (ins I32:$count, Tile_Positive:$max_count);
+  let arguments = (ins I32:$count, Tile_Positive:$max_count,
+                       Optional<MemRefRankOf<[I32], [1]>>:$queue);
   let regions = (region SizedRegion<1>:$region);
   let hasCustomAssemblyFormat = 1;
   let hasVerifier = 1;
@@ -291,7 +299,7 @@ def Tile_MatmulOp : Tile_Op<"matmul",
     /// The extent of K, and of the part of it that one split covers.
     int64_t getDepth() { return getInput().getType().getDimSize(1); }
     int64_t getSplitDepth() {
-      return ::mlir::moe::getSplitDepth(getSchedule(), getDepth());
+      return moe::getSplitDepth(moe::Schedule::from(getSchedule()), getDepth());
     }
   }];
   let hasVerifier = 1;

@@ -37,6 +37,8 @@ def MoeSelectSchedule : Pass<"moe-select-schedule", "::mlir::ModuleOp"> {
            "Multiprocessors of the GPU">,
     Option<"vectorBits", "vector-bits", "int64_t", "256",
            "Width of the CPU's vector registers">,
+    Option<"unit", "unit", "std::string", "\"simd\"",
+           "The CPU's best unit for bf16: simd, dot or amx">,
     Option<"maxTokens", "max-tokens", "int64_t", "0",
            "The largest token count; by default the function's, or 8192">,
     ListOption<"tokenCounts", "token-counts", "int64_t",
@@ -66,11 +68,14 @@ def ConvertMoeToTile : Pass<"convert-moe-to-tile", "::mlir::ModuleOp"> {
 }
 
 def MoeMergeKernels : Pass<"moe-merge-kernels", "::mlir::ModuleOp"> {
-  let summary = "Run neighbouring small kernels as phases of one block";
+  let summary = "Run small kernels as phases of their neighbours";
   let description = [{
     Merges consecutive kernels that have no product and few work items, which
     saves their launches. Buffers that only the merged kernel uses become local
     to it.
+
+    On a GPU, a small kernel that gives the same values on every run also joins
+    the large one after it, where each block repeats it.
   }];
 }
 
@@ -95,8 +100,9 @@ def MoeExpandMatmul : Pass<"moe-expand-matmul", "::mlir::ModuleOp"> {
 def ConvertTileToVector : Pass<"convert-tile-to-vector", "::mlir::ModuleOp"> {
   let summary = "Lower kernels to vector code for a CPU";
   let description = [{
-    Expects kernels with no `tile.matmul`. Each becomes a function that every
-    worker thread calls, and that takes work items from a shared counter.
+    Expects kernels whose only products have a CPU's unit. Each becomes a
+    function that every worker thread calls, and that takes work items from a
+    shared counter.
   }];
   let dependentDialects = ["::mlir::LLVM::LLVMDialect"];
 }

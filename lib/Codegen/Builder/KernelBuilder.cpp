@@ -188,6 +188,21 @@ void KernelBuilder::loop(Val begin, Val end, Val step,
   });
 }
 
+Vals KernelBuilder::loopWhileBelow(Val end, ArrayRef<Val> initial,
+                                   function_ref<Vals(ArrayRef<Val>)> body) {
+  SmallVector<Value> values = toValues(initial);
+  auto types = llvm::to_vector(ValueRange(values).getTypes());
+  SmallVector<Location> locations(values.size(), getLoc());
+  auto op = scf::WhileOp::create(*this, types, values);
+  InsertionGuard guard(*this);
+  ValueRange carried =
+      createBlock(&op.getBefore(), {}, types, locations)->getArguments();
+  scf::ConditionOp::create(*this, wrap(carried[0]) < end, carried);
+  carried = createBlock(&op.getAfter(), {}, types, locations)->getArguments();
+  scf::YieldOp::create(*this, toValues(body(wrap(carried))));
+  return wrap(op.getResults());
+}
+
 Vals KernelBuilder::fold(int64_t count, ArrayRef<Val> initial, LoopBody body) {
   constexpr int64_t kMaxUnrolled = 32;
   if (count > kMaxUnrolled)

@@ -122,6 +122,10 @@ public:
   Vals loop(Val begin, Val end, Val step, ArrayRef<Val> initial, LoopBody body);
   void loop(Val begin, Val end, Val step, function_ref<void(Val)> body);
 
+  /// Runs `body` while the first of the carried values is below `end`.
+  Vals loopWhileBelow(Val end, ArrayRef<Val> initial,
+                      function_ref<Vals(ArrayRef<Val> carried)> body);
+
   /// Folds `body` over 0 to `count`, unrolled if there are few steps.
   Vals fold(int64_t count, ArrayRef<Val> initial, LoopBody body);
 

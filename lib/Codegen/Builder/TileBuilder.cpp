@@ -13,12 +13,13 @@ Value TileBuilder::buffer(ArrayRef<int64_t> shape, Type element) {
 }
 
 void TileBuilder::kernel(StringRef label, const Extent &extent, int64_t factor,
-                         function_ref<void(Val)> body) {
-  auto kernel = tile::KernelOp::create(*this, label, ScheduleAttr());
+                         function_ref<void(Val)> body, Value queue) {
+  auto kernel =
+      tile::KernelOp::create(*this, label, ScheduleAttr(), /*repeating=*/false);
   InsertionGuard guard(*this);
   createBlock(&kernel.getRegion());
   auto items = tile::ForEachOp::create(*this, extent.emit() * factor,
-                                       extent.max * factor);
+                                       extent.max * factor, queue);
   Block *block = createBlock(&items.getRegion(), {}, getI32Type(), getLoc());
   body(wrap(block->getArgument(0)));
 }

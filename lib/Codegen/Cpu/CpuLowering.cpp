@@ -11,7 +11,8 @@
 #include "Codegen/Cpu/CpuLowering.h"
 
 #include "Codegen/Builder/Memory.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "Codegen/Cpu/Blocking.h"
+#include "Codegen/Cpu/MicroKernels.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -163,9 +164,7 @@ static Value lower(KernelBuilder &b, tile::ScanOp op) {
 }
 
 static Value lower(KernelBuilder &b, tile::BufferOp op) {
-  Value pointer = LLVM::AllocaOp::create(
-      b, LLVM::LLVMPointerType::get(b.getContext()), b.getI8Type(),
-      b.i64(tile::getSizeInBytes(op.getType())), /*alignment=*/64);
+  Value pointer = cpu::allocateLocal(b, tile::getSizeInBytes(op.getType()));
   return viewAsBuffer(b, pointer, op.getType());
 }
 
@@ -178,15 +177,11 @@ static void emitItemLoop(KernelBuilder &b, tile::ForEachOp items, Val begin,
 static void emitSharedLoop(KernelBuilder &b, tile::ForEachOp items, Value next,
                            int64_t grain) {
   Val count = b.wrap(items.getCount());
-  Type i32 = b.getI32Type();
-  auto loop = scf::WhileOp::create(b, TypeRange(i32), ValueRange());
-  b.createBlock(&loop.getBefore());
-  Val first = fetchAndAdd(b, next, grain);
-  scf::ConditionOp::create(b, first < count, ValueRange(first.get()));
-  first = b.wrap(
-      b.createBlock(&loop.getAfter(), {}, i32, b.getLoc())->getArgument(0));
-  emitItemLoop(b, items, first, min(first + grain, count));
-  scf::YieldOp::create(b);
+  b.loopWhileBelow(
+      count, fetchAndAdd(b, next, grain), [&](ArrayRef<Val> first) {
+        emitItemLoop(b, items, first[0], min(first[0] + grain, count));
+        return Vals{fetchAndAdd(b, next, grain)};
+      });
 }
 
 /// Loads each capture through the array of pointers to arguments.
@@ -205,7 +200,8 @@ static SmallVector<Value> loadArguments(KernelBuilder &b, Value array,
 }
 
 LogicalResult moe::lowerToCpu(tile::KernelOp kernel, KernelTable &table) {
-  if (tile::MatmulOp matmul = kernel.getMatmul())
+  tile::MatmulOp matmul = kernel.getMatmul();
+  if (matmul && !cpu::runs(matmul.getSchedule().getUnit()))
     return matmul.emitOpError("must be expanded first; run moe-expand-matmul");
   FailureOr<SmallVector<Value>> found = getCaptures(kernel);
   if (failed(found))
@@ -219,6 +215,7 @@ LogicalResult moe::lowerToCpu(tile::KernelOp kernel, KernelTable &table) {
                   loadArguments(b, function.getArgument(0), captures));
   LLVM::ReturnOp::create(b, ValueRange());
 
+  function.walk(cpu::lowerMatmul);
   function.walk([&](Operation *op) {
     llvm::TypeSwitch<Operation *>(op)
         .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::IotaOp,
@@ -231,11 +228,12 @@ LogicalResult moe::lowerToCpu(tile::KernelOp kernel, KernelTable &table) {
   });
 
   // A product's items are long; those of other kernels are taken in batches.
-  int64_t grain = kernel.getSchedule() ? 1 : 16;
+  int64_t grain = matmul || kernel.getSchedule() ? 1 : 16;
   LaunchShape shape;
-  for (auto items : llvm::to_vector(function.getOps<tile::ForEachOp>())) {
+  auto phases = llvm::to_vector(function.getOps<tile::ForEachOp>());
+  for (tile::ForEachOp items : phases) {
     b.setInsertionPoint(items);
-    if (kernel.isSingleBlock()) {
+    if (items != phases.back() || !kernel.getSpreadPhase()) {
       emitItemLoop(b, items, b.i32(0), b.wrap(items.getCount()));
     } else {
       emitSharedLoop(b, items, function.getArgument(1), grain);

@@ -67,6 +67,10 @@ void GpuBuilder::releaseNextKernel() {
                                    NVVM::GridDepActionKind::launch_dependents);
 }
 
+void GpuBuilder::inOneLane(function_ref<void()> body) {
+  when(ptx("elect.sync _|$0, -1;", {}, getI1Type())[0], body);
+}
+
 static StringRef getConstraint(Type type) {
   if (type.isF32())
     return "f";

@@ -34,6 +34,10 @@ public:
   /// Reduces one scalar from each lane; every lane gets the result.
   Val reduceAcrossWarp(vector::CombiningKind kind, Val value);
 
+  /// Runs `body` in one lane of a converged warp. Unlike a test of the lane's
+  /// index, this tells ptxas so, which spares it a loop round each TMA copy.
+  void inOneLane(function_ref<void()> body);
+
   /// Waits for `numThreads` threads at the barrier `id`, which is not 0.
   void synchroniseGroup(Val id, int64_t numThreads);
 

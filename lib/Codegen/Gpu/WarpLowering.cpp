@@ -212,52 +212,79 @@ static void shrinkToOneLane(Operation *op) {
 }
 
 static LaunchShape getLaunchShape(tile::KernelOp kernel, TargetAttr target) {
-  int64_t items = 0;
-  for (tile::ForEachOp phase : kernel.getOps<tile::ForEachOp>())
-    items = std::max(items, phase.getMaxCountAttr().getInt());
-  constexpr int64_t kMaxWarpsInOneBlock = 16;
-  if (kernel.isSingleBlock())
-    return {1, std::min(items, kMaxWarpsInOneBlock) * kWarpSize, 0};
+  tile::ForEachOp spread = kernel.getSpreadPhase();
+  if (!spread) {
+    constexpr int64_t kMaxWarps = 16;
+    int64_t items = 0;
+    for (tile::ForEachOp phase : kernel.getOps<tile::ForEachOp>())
+      items = std::max(items, phase.getMaxCountAttr().getInt());
+    return {1, std::min(items, kMaxWarps) * kWarpSize, 0};
+  }
   // Beyond a few waves, more blocks only add to the launch's cost.
   constexpr int64_t kWarps = 4;
   constexpr int64_t kMaxBlocksPerProcessor = 64;
-  return {std::min(llvm::divideCeilSigned(items, kWarps),
-                   kMaxBlocksPerProcessor * target.getProcessors()),
+  return {std::min(
+              llvm::divideCeilSigned(spread.getMaxCountAttr().getInt(), kWarps),
+              kMaxBlocksPerProcessor * target.getProcessors()),
           kWarps * kWarpSize, 0};
 }
 
-/// Returns the bytes of shared memory that the local buffers take.
-static int64_t placeLocalBuffers(GpuBuilder &b, LLVM::LLVMFuncOp function) {
-  int64_t bytes = 0;
-  for (auto buffer : llvm::to_vector(function.getOps<tile::BufferOp>())) {
-    b.setInsertionPoint(buffer);
-    Value pointer = addBytes(b, b.sharedMemory(), b.i32(bytes));
-    bytes +=
-        llvm::divideCeilSigned(tile::getSizeInBytes(buffer.getType()), 16) * 16;
-    buffer.replaceAllUsesWith(viewAsBuffer(b, pointer, buffer.getType()));
-    buffer.erase();
-  }
-  return bytes;
+static LogicalResult distributeOverLanes(GpuBuilder &b, Operation *root) {
+  auto verify = [](Operation *op) -> WalkResult {
+    return verifyDistributable(op);
+  };
+  if (root->walk(verify).wasInterrupted())
+    return failure();
+  OpBuilder::InsertionGuard guard(b);
+  root->walk(shrinkToOneLane);
+  root->walk([&](Operation *op) {
+    llvm::TypeSwitch<Operation *>(op)
+        .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::IotaOp,
+              tile::ScanOp, vector::ReductionOp>([&](auto concrete) {
+          b.setInsertionPoint(op);
+          if (Value result = lower(b, concrete))
+            op->getResult(0).replaceAllUsesWith(result);
+          op->erase();
+        });
+  });
+  return success();
 }
 
-static void lowerPhases(GpuBuilder &b, LLVM::LLVMFuncOp function,
-                        int64_t numWarps) {
-  auto phases = llvm::to_vector(function.getOps<tile::ForEachOp>());
-  for (tile::ForEachOp phase : phases) {
-    b.setInsertionPoint(phase);
+LogicalResult moe::emitPhases(GpuBuilder &b, tile::KernelOp kernel,
+                              IRMapping &values, LaunchShape &shape) {
+  for (tile::BufferOp buffer : kernel.getOps<tile::BufferOp>()) {
+    Value pointer = addBytes(b, b.sharedMemory(), b.i32(shape.sharedBytes));
+    values.map(buffer.getResult(), viewAsBuffer(b, pointer, buffer.getType()));
+    shape.sharedBytes += tile::getLocalBytes(buffer.getType());
+  }
+
+  int64_t numWarps = shape.threads / kWarpSize;
+  IRMapping own = values;
+  for (Operation &op : kernel.getOps()) {
+    auto phase = dyn_cast<tile::ForEachOp>(op);
+    if (!phase) {
+      if (!isa<tile::BufferOp>(op))
+        b.clone(op, own);
+      continue;
+    }
+    if (!phase.getOps<tile::MatmulOp>().empty())
+      break;
     Val first = b.warpId();
     Val stride = b.i32(numWarps);
-    if (phases.size() == 1) {
+    if (phase == kernel.getSpreadPhase()) {
       first = first + b.blockId() * numWarps;
       stride = b.numBlocks() * numWarps;
     }
-    b.loop(first, b.wrap(phase.getCount()), stride,
-           [&](Val item) { inlineWorkItem(b, phase, item); });
+    b.loop(first, b.wrap(own.lookup(phase.getCount())), stride, [&](Val item) {
+      own.map(phase.getBody()->getArgument(0), item.get());
+      for (Operation &inner : phase.getOps())
+        b.clone(inner, own);
+    });
     // Orders this phase's writes before the next one's reads.
-    if (phase != phases.back())
+    if (op.getNextNode())
       NVVM::Barrier0Op::create(b);
-    phase.erase();
   }
+  return distributeOverLanes(b, b.getBlock()->getParentOp());
 }
 
 LogicalResult moe::lowerToWarps(tile::KernelOp kernel, KernelTable &table,
@@ -271,30 +298,12 @@ LogicalResult moe::lowerToWarps(tile::KernelOp kernel, KernelTable &table,
   LLVM::LLVMFuncOp function =
       createGpuKernel(kernel, table, captures, shape.threads);
   GpuBuilder b(function, target);
+  IRMapping values = mapCaptures(b, kernel, captures, function.getArguments());
   b.waitForPreviousKernel();
   b.releaseNextKernel();
-  cloneKernelBody(b, kernel, captures, function.getArguments());
-  LLVM::ReturnOp::create(b, ValueRange());
-  if (function
-          .walk([](Operation *op) -> WalkResult {
-            return verifyDistributable(op);
-          })
-          .wasInterrupted())
+  if (failed(emitPhases(b, kernel, values, shape)))
     return failure();
-
-  shape.sharedBytes = placeLocalBuffers(b, function);
-  function.walk(shrinkToOneLane);
-  function.walk([&](Operation *op) {
-    llvm::TypeSwitch<Operation *>(op)
-        .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::IotaOp,
-              tile::ScanOp, vector::ReductionOp>([&](auto concrete) {
-          b.setInsertionPoint(op);
-          if (Value result = lower(b, concrete))
-            op->getResult(0).replaceAllUsesWith(result);
-          op->erase();
-        });
-  });
-  lowerPhases(b, function, shape.threads / kWarpSize);
+  LLVM::ReturnOp::create(b, ValueRange());
   table.launch(kernel, function, captures, shape);
   return success();
 }

@@ -11,6 +11,12 @@ namespace mlir::moe {
 LogicalResult lowerToWarps(tile::KernelOp kernel, KernelTable &table,
                            TargetAttr target);
 
+/// Emits the phases of `kernel` that have no product, at the end of a function
+/// that has no other vectors yet. Local buffers are added to `values`, and
+/// follow the shared memory that `shape` has so far.
+LogicalResult emitPhases(GpuBuilder &b, tile::KernelOp kernel,
+                         IRMapping &values, LaunchShape &shape);
+
 /// Lowers a load of a scalar whose operands are now `indices` and `mask`.
 Val emitScalarLoad(GpuBuilder &b, Value buffer, ArrayRef<Val> indices,
                    Val mask);

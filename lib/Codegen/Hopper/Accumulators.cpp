@@ -41,7 +41,7 @@ void Accumulators::multiply(Val weightsAddress, Val rowsAddress,
     int64_t block = k / kBlockDepth;
     int64_t inRow = k % kBlockDepth * 2;
     os << formatv("add.s64 b, $1, {0};\n",
-                  (block * schedule.rows * kRowBytes + inRow) /
+                  (block * getBlockRows(schedule) * kRowBytes + inRow) /
                       kDescriptorUnit);
     for (int64_t panel = 0; panel < getPanelsPerConsumer(schedule); ++panel) {
       os << formatv("add.s64 a, $0, {0};\n",
@@ -49,7 +49,7 @@ void Accumulators::multiply(Val weightsAddress, Val rowsAddress,
                         kDescriptorUnit);
       os << formatv("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {{",
                     numRows, typeName);
-      int64_t first = panel * schedule.rows / 2;
+      int64_t first = panel * getBlockRows(schedule) / 2;
       llvm::interleaveComma(llvm::seq(first, first + numRows / 2), os,
                             [&](int64_t index) { os << "sum" << index; });
       os << "}, a, b, " << (k == 0 ? "$2" : "1") << ", 1, 1, 0, 0;\n";
@@ -65,6 +65,6 @@ void Accumulators::wait(int64_t pending) {
 }
 
 Val Accumulators::read(int64_t panel, int64_t half, int64_t j, int64_t e) {
-  int64_t index = panel * schedule.rows / 2 + 4 * j + 2 * half + e;
+  int64_t index = panel * getBlockRows(schedule) / 2 + 4 * j + 2 * half + e;
   return b.ptx(formatv("mov.b32 $0, sum{0};", index), {}, b.getF32Type())[0];
 }

@@ -47,13 +47,13 @@ LogicalResult Epilogue::verify(tile::MatmulOp matmul) {
 Epilogue::Epilogue(GpuBuilder &b, const WorkItem &item,
                    const ConsumerThread &self)
     : b(b), item(item), self(self), matmul(item.matmul),
-      schedule(Schedule::from(matmul.getSchedule())),
-      numColumns(matmul.getNumColumns() / schedule.consumers),
+      schedule(item.schedule),
+      numColumns(matmul.getNumColumns() / getTeamSize(schedule)),
       numSlots(numColumns / kWarpSize) {
-  Val lastRow = item[matmul.getNumRows()] - 1;
-  for (int64_t first = 0; first < schedule.rows; first += kWarpSize) {
+  Val lastRow = item.numRows - 1;
+  for (int64_t first = 0; first < getBlockRows(schedule); first += kWarpSize) {
     IRMapping &values = scalars.emplace_back(item.mapping());
-    Val row = item[matmul.getFirstRow()] + min(b.laneId() + first, lastRow);
+    Val row = item.firstRow + min(b.laneId() + first, lastRow);
     values.map(matmul.getBody()->getArgument(0), row.get());
     for (Operation &op : matmul.getOps())
       if (isScalarOp(&op))
@@ -84,8 +84,8 @@ void Epilogue::forEachElement(AccessOp op, const Row &row,
     indices.push_back(lookup(row, index));
   Val start = getElementOffset(b, buffer, indices);
   for (int64_t slot = 0; slot < numSlots; ++slot) {
-    Val position = self.consumer * numColumns + getSlotColumn(b.i32(slot)) +
-                   b.laneId() / 4;
+    Val position =
+        self.share * numColumns + getSlotColumn(b.i32(slot)) + b.laneId() / 4;
     Val inRow =
         getRowMask(buffer, indices.back(), matmul.getNumColumns(), position);
     visit(slot, start + b.cast<arith::ExtUIOp>(position, b.getI64Type()),
@@ -97,9 +97,7 @@ Epilogue::Row Epilogue::evaluate(Accumulators &accumulators, int64_t j,
                                  int64_t e) {
   Block *body = matmul.getBody();
   Val inTile = b.laneId() % 4 * 2 + (8 * j + e);
-  Row row{item[matmul.getFirstRow()] + inTile,
-          inTile < item[matmul.getNumRows()],
-          {}};
+  Row row{item.firstRow + inTile, inTile < item.numRows, {}};
   row.values.map(body->getArgument(0), row.index.get());
 
   int64_t numProjections = matmul.getNumProjections();
@@ -207,14 +205,12 @@ void Epilogue::storeStaged(tile::StoreOp store, ArrayRef<Row> rows,
     Vals words =
         b.ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", addressOf(row, chunk),
               SmallVector<Type>(4, b.getI32Type()));
-    Val position = self.consumer * numColumns + chunk * 8;
+    Val position = self.share * numColumns + chunk * 8;
     Val mask =
-        both((self.thread < numChunks) &
-                 (row + firstRow < item[matmul.getNumRows()]),
+        both((self.thread < numChunks) & (row + firstRow < item.numRows),
              getRowMask(buffer, firstColumn, matmul.getNumColumns(), position));
     Val offset = getElementOffset(
-        b, buffer,
-        {item[matmul.getFirstRow()] + row + firstRow, firstColumn + position});
+        b, buffer, {item.firstRow + row + firstRow, firstColumn + position});
     words.append({b.wrap(getElementAddress(b, buffer, offset)), mask});
     b.ptx("@$5 st.global.v4.b32 [$4], {$0, $1, $2, $3};", words);
   }
@@ -225,8 +221,8 @@ void Epilogue::emit(Accumulators &accumulators) {
   bool anyStaged =
       llvm::any_of(stores, [&](auto store) { return isStaged(store); });
   int64_t rowsAtOnce = anyStaged ? getStagedRows(schedule) : 8;
-  for (int64_t first = 0; first < schedule.rows; first += rowsAtOnce) {
-    b.when(item[matmul.getNumRows()] > first, [&] {
+  for (int64_t first = 0; first < getBlockRows(schedule); first += rowsAtOnce) {
+    b.when(item.numRows > first, [&] {
       SmallVector<Row> rows;
       for (int64_t j = first / 8; j < (first + rowsAtOnce) / 8; ++j)
         for (int64_t e = 0; e < 2; ++e)

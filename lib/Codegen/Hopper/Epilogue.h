@@ -11,6 +11,8 @@ namespace mlir::moe::hopper {
 /// Which consumer a thread belongs to, and where it stands in it.
 struct ConsumerThread {
   Val consumer;
+  /// Which part of an item's columns it has.
+  Val share;
   Val thread;
   /// The consumer's staging tiles in shared memory.
   Val stagingAddress;

@@ -9,12 +9,15 @@
 //                   for each step of K: wgmma
 //                   epilogue
 //
+// Phases before the product run first, on all warps.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Codegen/Hopper/HopperLowering.h"
 
 #include "Codegen/Builder/Memory.h"
-#include "Codegen/Hopper/Epilogue.h"
+#include "Codegen/Gpu/WarpLowering.h"
+#include "Codegen/Hopper/Consumer.h"
 #include "Codegen/Hopper/Producers.h"
 
 using namespace mlir;
@@ -27,18 +30,19 @@ class Pipeline {
 public:
   Pipeline(tile::KernelOp kernel, LLVM::LLVMFuncOp function, TargetAttr target,
            ArrayRef<Value> captures);
-  void emit(bool fetchWeightsEarly);
+  LogicalResult emit(bool fetchWeightsEarly, LaunchShape &shape);
 
 private:
   using Role = function_ref<Ring::Position(const WorkItem &, Ring::Position)>;
-  void runRole(Role role);
-  void emitProducers(Val warp, bool fetchWeightsEarly);
+  struct End {
+    Ring::Position position;
+    Val numItems;
+  };
+  /// Emits the persistent loop over this block's items.
+  End runRole(Role role);
+  void emitWeightProducer(bool fetchWeightsEarly);
+  void emitRowProducers(Val warp);
   void emitConsumers(Val warp);
-  Ring::Position multiply(const WorkItem &item, Val consumer, int64_t numRows,
-                          Ring::Position position);
-  Ring::Position multiplyAnyRows(const WorkItem &item, Val consumer,
-                                 int64_t fewestSteps, int64_t mostSteps,
-                                 Ring::Position position);
   void shareOutRegisters(NVVM::SetMaxRegisterAction action);
 
   tile::KernelOp kernel;
@@ -49,6 +53,7 @@ private:
   Vals tensorMaps;
   Val sharedBase;
   Ring ring;
+  Queue queue;
   Accumulators accumulators;
 };
 
@@ -62,13 +67,29 @@ Pipeline::Pipeline(tile::KernelOp kernel, LLVM::LLVMFuncOp function,
       tensorMaps(b.wrap(function.getArguments().drop_front(captures.size()))),
       sharedBase(b.make<LLVM::PtrToIntOp>(b.getI32Type(), b.sharedMemory())),
       ring(b, sharedBase, schedule),
+      queue(b, sharedBase, schedule,
+            outer.lookupOrNull(matmul.getParentOp().getQueue())),
       accumulators(b, schedule, matmul.getInput().getType().getElementType()) {}
 
-void Pipeline::runRole(Role role) {
-  forEachItem(b, kernel, outer, Vals(ring.start()),
-              [&](const WorkItem &item, Ring::Position position) -> Vals {
-                return role(item, position);
-              });
+Pipeline::End Pipeline::runRole(Role role) {
+  tile::ForEachOp items = matmul.getParentOp();
+  SmallVector<Operation *> leadingOps = getLeadingOps(kernel);
+  IRMapping beforeLoop = outer;
+  emitOpsOf(b, kernel, leadingOps, beforeLoop);
+  auto runItem = [&](ArrayRef<Val> carried) -> Vals {
+    IRMapping values = beforeLoop;
+    values.map(items.getBody()->getArgument(0), carried[0].get());
+    emitOpsOf(b, items, leadingOps, values);
+    WorkItem item(b, matmul, std::move(values), carried[1]);
+    Ring::Position after = role(item, carried.drop_front(2));
+    return {queue.getNext(item.ordinal, carried[0]), item.ordinal + 1,
+            after.stage, after.parity};
+  };
+  Ring::Position start = ring.start();
+  Vals last = b.loopWhileBelow(
+      b.wrap(beforeLoop.lookup(items.getCount())),
+      {queue.getFirst(), b.i32(0), start.stage, start.parity}, runItem);
+  return {ArrayRef(last).drop_front(2), last[1]};
 }
 
 /// Three warpgroups start with 168 registers a thread. Where that is too few
@@ -85,147 +106,106 @@ void Pipeline::shareOutRegisters(NVVM::SetMaxRegisterAction action) {
       b, isConsumer ? consumer : kInAll - 2 * consumer, action);
 }
 
-void Pipeline::emitProducers(Val warp, bool fetchWeightsEarly) {
-  shareOutRegisters(NVVM::SetMaxRegisterAction::decrease);
-  b.when(b.threadId() == 0, [&] {
-    for (Val tensorMap : tensorMaps)
-      b.ptx("prefetch.tensormap [$0];", tensorMap);
-    if (!fetchWeightsEarly)
-      b.waitForPreviousKernel();
-    runRole([&](const WorkItem &item, Ring::Position position) {
-      return copyWeights(b, ring, item, tensorMaps[0], position);
-    });
-    // Without the wait, nothing has dropped an earlier forward's work list from
-    // this multiprocessor's cache.
-    if (fetchWeightsEarly)
-      b.getBlock()->walk([](LLVM::LoadOp load) { load.setVolatile_(true); });
+void Pipeline::emitWeightProducer(bool fetchWeightsEarly) {
+  if (!fetchWeightsEarly)
+    b.waitForPreviousKernel();
+  End end = runRole([&](const WorkItem &item, Ring::Position position) {
+    return copyWeights(b, ring, queue, item, tensorMaps[0], position);
   });
+  ring.drain(end.position);
+  // Without the wait, nothing has dropped an earlier forward's work list from
+  // this multiprocessor's cache.
+  if (fetchWeightsEarly)
+    b.getBlock()->walk([](LLVM::LoadOp load) { load.setVolatile_(true); });
+}
 
-  Val thread = b.threadId() - kWarpSize;
-  bool gathers = static_cast<bool>(matmul.getRowSources());
-  b.when(gathers ? warp > 0 : thread == 0, [&] {
+void Pipeline::emitRowProducers(Val warp) {
+  if (!matmul.getRowSources())
+    return b.when(warp == 1, [&] {
+      b.inOneLane([&] {
+        b.waitForPreviousKernel();
+        runRole([&](const WorkItem &item, Ring::Position position) {
+          return copyRows(b, ring, item, ArrayRef(tensorMaps).drop_front(),
+                          position);
+        });
+      });
+    });
+  b.when(warp > 0, [&] {
     b.waitForPreviousKernel();
     runRole([&](const WorkItem &item, Ring::Position position) {
-      return gathers ? gatherRows(b, ring, item, thread, position)
-                     : copyRows(b, ring, item, tensorMaps[1], position);
+      return gatherRows(b, ring, item, b.threadId() - kWarpSize, position);
     });
     // A thread must not exit while its copies still owe a barrier an arrival.
-    if (gathers)
-      b.ptx("cp.async.wait_all;");
+    b.ptx("cp.async.wait_all;");
   });
-}
-
-Ring::Position Pipeline::multiply(const WorkItem &item, Val consumer,
-                                  int64_t numRows, Ring::Position position) {
-  Val ownWeights =
-      consumer * (getSharedLayout(schedule).rowsOffset / schedule.consumers);
-  Val isLeader = b.laneId() == 0;
-  Val begin = item.beginDepth();
-  auto multiplyStage = [&](Val k, ArrayRef<Val> carried) {
-    Ring::Position at = carried;
-    ring.waitUntilFull(at);
-    // Orders cp.async's writes of the rows before wgmma's reads of them.
-    if (matmul.getRowSources())
-      b.ptx("fence.proxy.async.shared::cta;");
-    accumulators.multiply(ring.weightsAddress(at.stage) + ownWeights,
-                          ring.rowsAddress(at.stage), numRows, k != begin);
-    // The stage before this one is free once its products have finished.
-    accumulators.wait(1);
-    ring.release(carried[2], isLeader & (k != begin));
-    Vals next = ring.next(at);
-    next.push_back(at.stage);
-    return next;
-  };
-  Vals last =
-      b.loop(begin, item.endDepth(), b.i32(schedule.depth),
-             {position.stage, position.parity, b.i32(0)}, multiplyStage);
-  accumulators.wait(0);
-  ring.release(last[2], isLeader);
-  return ArrayRef<Val>(last);
-}
-
-/// wgmma's width is part of the instruction, so each multiple of the step has
-/// a K loop of its own, found by bisection.
-Ring::Position Pipeline::multiplyAnyRows(const WorkItem &item, Val consumer,
-                                         int64_t fewestSteps, int64_t mostSteps,
-                                         Ring::Position position) {
-  if (fewestSteps == mostSteps)
-    return multiply(item, consumer, mostSteps * schedule.step, position);
-  int64_t middle = (fewestSteps + mostSteps) / 2;
-  // Through a shuffle, ptxas can tell that the warp does not diverge here.
-  Val numRows =
-      b.shuffle(NVVM::ShflKind::idx, item[matmul.getNumRows()], b.i32(0));
-  return ArrayRef<Val>(b.choose(
-      numRows > middle * schedule.step,
-      [&]() -> Vals {
-        return multiplyAnyRows(item, consumer, middle + 1, mostSteps, position);
-      },
-      [&]() -> Vals {
-        return multiplyAnyRows(item, consumer, fewestSteps, middle, position);
-      }));
 }
 
 void Pipeline::emitConsumers(Val warp) {
-  shareOutRegisters(NVVM::SetMaxRegisterAction::increase);
-  SharedLayout layout = getSharedLayout(schedule);
-  ConsumerThread self;
-  self.consumer = schedule.consumers == 1 ? b.i32(0) : warp / 4 - 1;
-  self.thread = b.threadId() % kWarpgroupSize;
-  self.stagingAddress = sharedBase + layout.stagingOffset +
-                        self.consumer * layout.stagingBytesPerConsumer;
+  Consumer consumer(b, ring, accumulators, schedule, sharedBase,
+                    schedule.consumers == 1 ? b.i32(0) : warp / 4 - 1);
   b.waitForPreviousKernel();
+  // The next kernel may read what the earlier phases wrote as soon as it
+  // starts.
+  if (kernel.getRepeating())
+    b.ptx("fence.acq_rel.gpu;");
   b.releaseNextKernel();
-  runRole([&](const WorkItem &item, Ring::Position position) {
-    Epilogue epilogue(b, item, self);
-    position = multiplyAnyRows(item, self.consumer, 1,
-                               schedule.rows / schedule.step, position);
-    epilogue.emit(accumulators);
-    return position;
+  End end = runRole([&](const WorkItem &item, Ring::Position position) {
+    return consumer.consume(item, position);
   });
+  consumer.finish(end.numItems);
 }
 
-void Pipeline::emit(bool fetchWeightsEarly) {
+LogicalResult Pipeline::emit(bool fetchWeightsEarly, LaunchShape &shape) {
   constexpr int64_t kWarpsPerGroup = kWarpgroupSize / kWarpSize;
+  // By the last warp, as the first sets the barriers up.
+  b.when(b.threadId() == shape.threads - 1, [&] {
+    for (Val tensorMap : tensorMaps)
+      b.ptx("prefetch.tensormap [$0];", tensorMap);
+  });
+  queue.initialise();
   ring.initialise(1 + (matmul.getRowSources() ? kGatherThreads : 1),
-                  schedule.consumers * kWarpsPerGroup);
+                  getTeamSize(schedule) * kWarpsPerGroup);
+  if (kernel.getRepeating()) {
+    b.waitForPreviousKernel();
+    if (failed(emitPhases(b, kernel, outer, shape)))
+      return failure();
+  }
   Val warp = b.warpId();
   b.choose(
       warp < kWarpsPerGroup,
       [&] {
-        emitProducers(warp, fetchWeightsEarly);
+        shareOutRegisters(NVVM::SetMaxRegisterAction::decrease);
+        b.when(warp == 0, [&] {
+          b.inOneLane([&] { emitWeightProducer(fetchWeightsEarly); });
+        });
+        emitRowProducers(warp);
         return Vals{};
       },
       [&] {
+        shareOutRegisters(NVVM::SetMaxRegisterAction::increase);
         emitConsumers(warp);
         return Vals{};
       });
   LLVM::ReturnOp::create(b, ValueRange());
-}
-
-/// The ops that work out an item, which every role repeats.
-static SmallVector<Operation *> getLeadingOps(tile::KernelOp kernel) {
-  tile::MatmulOp matmul = kernel.getMatmul();
-  SmallVector<Operation *> ops;
-  for (Operation *end : {matmul->getParentOp(), matmul.getOperation()})
-    for (Operation &op :
-         llvm::make_range(end->getBlock()->begin(), end->getIterator()))
-      ops.push_back(&op);
-  return ops;
+  return success();
 }
 
 bool moe::canFetchWeightsEarly(tile::KernelOp kernel) {
-  Operation *previous = kernel->getPrevNode();
-  while (previous && !isa<tile::KernelOp>(previous))
-    previous = previous->getPrevNode();
+  Operation *before = kernel->getPrevNode();
+  while (before && !isa<tile::KernelOp>(before))
+    before = before->getPrevNode();
   // The first kernel follows the caller's, which may be writing the weights.
-  if (!previous)
+  if (!before || kernel.getRepeating())
     return false;
+  // A product finishes its earlier phases before it releases the next kernel.
+  if (tile::MatmulOp product = cast<tile::KernelOp>(before).getMatmul())
+    before = product;
   return llvm::all_of(getLeadingOps(kernel), [&](Operation *op) {
     auto load = dyn_cast<tile::LoadOp>(op);
     return !load ||
            llvm::none_of(load.getBuffer().getUsers(), [&](Operation *user) {
              return isa<tile::StoreOp, tile::IncrementOp>(user) &&
-                    previous->isAncestor(user);
+                    before->isAncestor(user);
            });
   });
 }
@@ -245,17 +225,26 @@ LogicalResult moe::lowerToHopper(tile::KernelOp kernel, KernelTable &table,
   SmallVector<Value> arguments(captures);
   arguments.push_back(describeWeights(host, matmul));
   if (!matmul.getRowSources())
-    arguments.push_back(describeRows(host, matmul));
+    arguments.append(describeRows(host, matmul));
 
   Schedule schedule = Schedule::from(matmul.getSchedule());
-  LaunchShape shape{std::min(matmul.getParentOp().getMaxCountAttr().getInt(),
-                             target.getProcessors()),
+  int64_t clusterSize = schedule.blocks;
+  int64_t clusters =
+      std::min(matmul.getParentOp().getMaxCountAttr().getInt(),
+               std::max<int64_t>(target.getProcessors() / clusterSize, 1));
+  LaunchShape shape{clusters * clusterSize,
                     (1 + schedule.consumers) * kWarpgroupSize,
                     getSharedLayout(schedule).totalBytes};
   LLVM::LLVMFuncOp function =
       createGpuKernel(kernel, table, captures, shape.threads,
                       static_cast<int64_t>(arguments.size() - captures.size()));
-  Pipeline(kernel, function, target, captures).emit(fetchWeightsEarly);
+  if (clusterSize > 1)
+    function->setAttr(
+        NVVM::NVVMDialect::getClusterDimAttrName(),
+        host.getDenseI32ArrayAttr({static_cast<int32_t>(clusterSize), 1, 1}));
+  if (failed(Pipeline(kernel, function, target, captures)
+                 .emit(fetchWeightsEarly, shape)))
+    return failure();
   table.launch(kernel, function, arguments, shape);
   return success();
 }

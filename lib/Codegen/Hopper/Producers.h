@@ -19,13 +19,14 @@ constexpr int64_t kGatherThreads = 96;
 
 /// Emits, before the launch, the descriptors that the copies below take.
 Value describeWeights(OpBuilder &host, tile::MatmulOp matmul);
-Value describeRows(OpBuilder &host, tile::MatmulOp matmul);
+SmallVector<Value> describeRows(OpBuilder &host, tile::MatmulOp matmul);
 
-/// By TMA, from one thread.
-Ring::Position copyWeights(GpuBuilder &b, Ring &ring, const WorkItem &item,
-                           Val tensorMap, Ring::Position position);
+/// By TMA, from one thread. The first also claims the block's next item.
+Ring::Position copyWeights(GpuBuilder &b, Ring &ring, Queue &queue,
+                           const WorkItem &item, Val tensorMap,
+                           Ring::Position position);
 Ring::Position copyRows(GpuBuilder &b, Ring &ring, const WorkItem &item,
-                        Val tensorMap, Ring::Position position);
+                        ArrayRef<Val> tensorMaps, Ring::Position position);
 
 /// By cp.async, from `kGatherThreads` threads: Hopper's TMA cannot gather.
 Ring::Position gatherRows(GpuBuilder &b, Ring &ring, const WorkItem &item,

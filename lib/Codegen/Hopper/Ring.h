@@ -8,7 +8,8 @@
 namespace mlir::moe::hopper {
 
 /// A ring of stages in shared memory, each with a `full` and an `empty`
-/// barrier. Addresses are 32-bit offsets into shared memory.
+/// barrier. Addresses are 32-bit offsets into shared memory. The blocks of a
+/// cluster write into each other's stages, so one is empty only when all are.
 class Ring {
 public:
   /// Where a role stands: the stage, and the parity of its laps.
@@ -23,13 +24,15 @@ public:
 
   Ring(GpuBuilder &b, Val base, const Schedule &schedule)
       : b(b), base(base), numStages(schedule.stages),
-        layout(getSharedLayout(schedule)) {}
+        clusterSize(schedule.blocks), layout(getSharedLayout(schedule)) {}
 
-  /// Sets the arrivals that fill and that empty a stage. All threads call it.
-  void initialise(int64_t producerArrivals, int64_t consumerArrivals);
+  /// Sets what fills and what empties a stage in one block. All threads call
+  /// it.
+  void initialise(int64_t producerArrivals, int64_t consumerWarps);
 
   Position start() { return {b.i32(0), b.i32(0)}; }
   Position next(Position position);
+  Position skip(Position position, Val count);
 
   Val weightsAddress(Val stage) { return base + stage * layout.stageBytes; }
   Val rowsAddress(Val stage) {
@@ -45,7 +48,11 @@ public:
   /// Arrives once this thread's cp.async copies have landed.
   void arriveAfterCopies(Val stage);
 
+  /// Keeps the block alive while others of its cluster may still release it.
+  void drain(Position position);
+
   void waitUntilFull(Position position);
+  /// Gives a stage up for the calling warp.
   void release(Val stage, Val condition);
 
 private:
@@ -59,6 +66,7 @@ private:
   GpuBuilder &b;
   Val base;
   int64_t numStages;
+  int64_t clusterSize;
   SharedLayout layout;
 };
 

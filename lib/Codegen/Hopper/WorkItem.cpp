@@ -8,12 +8,32 @@ using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::hopper;
 
-Val WorkItem::beginDepth() const {
-  return (*this)[matmul.getSplit()] * matmul.getSplitDepth();
+WorkItem::WorkItem(GpuBuilder &b, tile::MatmulOp matmul, IRMapping mapped,
+                   Val ordinal)
+    : matmul(matmul), schedule(Schedule::from(matmul.getSchedule())),
+      ordinal(ordinal), b(b), values(std::move(mapped)) {
+  firstRow = (*this)[matmul.getFirstRow()];
+  numRows = (*this)[matmul.getNumRows()];
+  if (schedule.blocks == 2) {
+    Val half =
+        min(ceilDiv(numRows, 2 * schedule.step) * schedule.step, numRows);
+    Val isFirst = getRank(b, schedule) == 0;
+    firstRow = select(isFirst, firstRow, firstRow + half);
+    numRows = select(isFirst, half, numRows - half);
+  }
+  beginDepth = (*this)[matmul.getSplit()] * matmul.getSplitDepth();
+  endDepth = min(beginDepth + matmul.getSplitDepth(), matmul.getDepth());
 }
 
-Val WorkItem::endDepth() const {
-  return min(beginDepth() + matmul.getSplitDepth(), matmul.getDepth());
+SmallVector<Operation *> hopper::getLeadingOps(tile::KernelOp kernel) {
+  tile::MatmulOp matmul = kernel.getMatmul();
+  SmallVector<Operation *> ops;
+  for (Operation *end : {matmul->getParentOp(), matmul.getOperation()})
+    for (Operation &op :
+         llvm::make_range(end->getBlock()->begin(), end->getIterator()))
+      if (!isa<tile::ForEachOp, tile::BufferOp>(op))
+        ops.push_back(&op);
+  return ops;
 }
 
 bool hopper::isScalarOp(Operation *op) {
@@ -37,23 +57,9 @@ void hopper::emitScalarOp(GpuBuilder &b, Operation *op, IRMapping &values) {
   values.map(load.getResult(), value.get());
 }
 
-/// Emits the ops of `end`'s block that come before it.
-static void emitOpsBefore(GpuBuilder &b, Operation *end, IRMapping &values) {
-  for (Operation &op :
-       llvm::make_range(end->getBlock()->begin(), end->getIterator()))
-    emitScalarOp(b, &op, values);
-}
-
-void hopper::forEachItem(GpuBuilder &b, tile::KernelOp kernel, IRMapping outer,
-                         ArrayRef<Val> initial, ItemBody body) {
-  tile::MatmulOp matmul = kernel.getMatmul();
-  tile::ForEachOp items = matmul.getParentOp();
-  emitOpsBefore(b, items, outer);
-  b.loop(b.blockId(), b.wrap(outer.lookup(items.getCount())), b.numBlocks(),
-         initial, [&](Val index, ArrayRef<Val> carried) {
-           IRMapping values = outer;
-           values.map(items.getBody()->getArgument(0), index.get());
-           emitOpsBefore(b, matmul, values);
-           return body(WorkItem(b, matmul, std::move(values)), carried);
-         });
+void hopper::emitOpsOf(GpuBuilder &b, Operation *parent,
+                       ArrayRef<Operation *> ops, IRMapping &values) {
+  for (Operation *op : ops)
+    if (op->getParentOp() == parent)
+      emitScalarOp(b, op, values);
 }

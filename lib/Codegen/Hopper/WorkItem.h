@@ -3,7 +3,7 @@
 #ifndef CODEGEN_HOPPER_WORKITEM_H
 #define CODEGEN_HOPPER_WORKITEM_H
 
-#include "Codegen/Gpu/GpuBuilder.h"
+#include "Codegen/Hopper/Queue.h"
 #include "mlir/IR/IRMapping.h"
 
 namespace mlir::moe::hopper {
@@ -12,23 +12,32 @@ namespace mlir::moe::hopper {
 /// to the `tile.matmul`. What a role does not use is dead code.
 class WorkItem {
 public:
-  WorkItem(GpuBuilder &b, tile::MatmulOp matmul, IRMapping values)
-      : matmul(matmul), b(b), values(std::move(values)) {}
+  WorkItem(GpuBuilder &b, tile::MatmulOp matmul, IRMapping values, Val ordinal);
 
   /// What `value`, defined before the product, is for this item.
   Val operator[](Value value) const { return b.wrap(values.lookup(value)); }
   const IRMapping &mapping() const { return values; }
 
-  /// The range of K that the item covers.
-  Val beginDepth() const;
-  Val endDepth() const;
-
   mutable tile::MatmulOp matmul;
+  Schedule schedule;
+  /// The number of items that this block has had before.
+  Val ordinal;
+
+  /// This block's share of the rows. The second of a pair may get none, and
+  /// `firstRow - 1` is then still a row of the item.
+  Val firstRow;
+  Val numRows;
+  /// The range of K that the item covers.
+  Val beginDepth;
+  Val endDepth;
 
 private:
   GpuBuilder &b;
   IRMapping values;
 };
+
+/// The ops that work out an item, which every role repeats.
+SmallVector<Operation *> getLeadingOps(tile::KernelOp kernel);
 
 /// Emits a scalar op, which may be a `tile.load`, and maps its results.
 void emitScalarOp(GpuBuilder &b, Operation *op, IRMapping &values);
@@ -36,12 +45,9 @@ void emitScalarOp(GpuBuilder &b, Operation *op, IRMapping &values);
 /// Whether `emitScalarOp` takes `op`.
 bool isScalarOp(Operation *op);
 
-using ItemBody = function_ref<Vals(const WorkItem &, ArrayRef<Val> carried)>;
-
-/// Emits the persistent loop over this block's items. `outer` maps what the
-/// kernel takes from the host.
-void forEachItem(GpuBuilder &b, tile::KernelOp kernel, IRMapping outer,
-                 ArrayRef<Val> initial, ItemBody body);
+/// Emits the ops of `ops` that are children of `parent`.
+void emitOpsOf(GpuBuilder &b, Operation *parent, ArrayRef<Operation *> ops,
+               IRMapping &values);
 
 } // namespace mlir::moe::hopper
 

@@ -69,8 +69,13 @@ void moe::emitKernels(HostFunction &host, FusedCombineOp op) {
     auto addChoice = [&](Val choice, ArrayRef<Val> sum) -> Vals {
       Val row = b.load(plan.choiceRow, {run.row, choice});
       Val hasRow = row >= 0;
-      Val value = b.load(host.bufferOf(op.getRows()), {row, run.column},
-                         run.length, hasRow);
+      Value rows = host.bufferOf(op.getRows());
+      // Where the row is known, its load need not wait for the one above.
+      Val value =
+          plan.keepsOrder
+              ? select(hasRow, b.load(rows, {choice, run.column}, run.length),
+                       b.f32(0))
+              : b.load(rows, {row, run.column}, run.length, hasRow);
       if (!op.getRouting())
         return {sum[0] + value};
       Val weight = b.load(host.bufferOf(op.getRouting()), {run.row, choice});

@@ -39,6 +39,9 @@ public:
 private:
   using Epilogue = function_ref<void(const Run &, Val split, ArrayRef<Val>)>;
 
+  const Plan::WorkList &getWorkList() const {
+    return plan->workLists.at(schedule.getRows());
+  }
   WorkItem decode(Val item);
   void emitProducts(Epilogue epilogue);
   void emitEpilogue(const Run &run, ArrayRef<Val> products);
@@ -63,7 +66,8 @@ WorkItem GemmEmitter::decode(Val item) {
   int64_t itemsPerTile = numColumnTiles * schedule.getSplits();
   Val entry = item / itemsPerTile;
   auto field = [&](Plan::WorkField index, Val ifDense) {
-    return plan ? b.load(plan->work, {entry, b.i32(index)}) : ifDense;
+    return plan ? b.load(getWorkList().entries, {entry, b.i32(index)})
+                : ifDense;
   };
   Val slot = field(Plan::Slot, b.i32(0));
   Val firstTile = field(Plan::FirstTile, b.i32(0));
@@ -78,9 +82,9 @@ WorkItem GemmEmitter::decode(Val item) {
   Val rest = inBand / bandTiles;
 
   // A group's rows are shared out evenly, a step at a time.
-  Val tileRows = min(ceilDiv(groupRows, numTiles * schedule.getStep()) *
-                         schedule.getStep(),
-                     schedule.getRows());
+  int64_t step = schedule.getStep() * schedule.getBlocks();
+  Val tileRows =
+      min(ceilDiv(groupRows, numTiles * step) * step, schedule.getRows());
   Val offset = tile * tileRows;
   Val split = schedule.getSplits() > 1 ? rest / numColumnTiles : b.i32(0);
   return {slot, groupStart + offset, min(tileRows, groupRows - offset),
@@ -90,7 +94,7 @@ WorkItem GemmEmitter::decode(Val item) {
 void GemmEmitter::emitProducts(Epilogue epilogue) {
   const Extent &tokens = host.numTokens();
   int64_t rows = schedule.getRows();
-  Extent tiles = plan ? plan->numTiles
+  Extent tiles = plan ? getWorkList().numTiles
                       : Extent{[&] { return ceilDiv(tokens.emit(), rows); },
                                llvm::divideCeilSigned(tokens.max, rows)};
   auto packed = SymbolTable::lookupNearestSymbolFrom<PackedWeightOp>(
@@ -98,7 +102,7 @@ void GemmEmitter::emitProducts(Epilogue epilogue) {
   Value weights = host.weight(op.getPackedAttr());
 
   int64_t itemsPerTile = numColumnTiles * schedule.getSplits();
-  b.kernel(op.getLabel(), tiles, itemsPerTile, [&](Val index) {
+  auto emitItem = [&](Val index) {
     WorkItem item = decode(index);
     auto matmul = tile::MatmulOp::create(
         b, host.bufferOf(op.getInput()),
@@ -113,7 +117,9 @@ void GemmEmitter::emitProducts(Epilogue epilogue) {
           VectorType::get(tileWidth, b.getF32Type()), b.getLoc())));
     epilogue({b.wrap(body->getArgument(0)), item.column, tileWidth}, item.split,
              products);
-  });
+  };
+  b.kernel(op.getLabel(), tiles, itemsPerTile, emitItem,
+           plan ? plan->queues.lookup(op) : Value());
 }
 
 void GemmEmitter::emitEpilogue(const Run &run, ArrayRef<Val> products) {

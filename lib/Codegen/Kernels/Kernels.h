@@ -5,6 +5,8 @@
 
 #include "Codegen/Builder/TileBuilder.h"
 
+#include <map>
+
 namespace mlir::moe {
 
 /// The buffers behind a `!moe.plan`.
@@ -12,16 +14,25 @@ struct Plan {
   /// The fields of a work list entry. All entries of a group hold the same.
   enum WorkField : uint8_t { Slot, FirstTile, FirstRow, NumRows, kNumFields };
 
+  struct WorkList {
+    /// `[tile, field]`: an entry for each tile of rows.
+    Value entries;
+    Extent numTiles;
+  };
+
   int64_t topK = 0;
   /// `[token, choice]` to its row, or -1.
   Value choiceRow;
+  /// Whether a choice that has a row has the row of its own number.
+  bool keepsOrder = false;
   /// `[row]` to its token, and to which of the token's choices it is. The
   /// second exists only if a product is weighted.
   Value rowToken;
   Value rowChoice;
-  /// `[tile, field]`: an entry for each tile of rows.
-  Value work;
-  Extent numTiles;
+  /// For each number of rows that a product's tiles have.
+  std::map<int64_t, WorkList> workLists;
+  /// A counter at 0 for each product whose schedule has a queue.
+  DenseMap<Operation *, Value> queues;
   Extent numRows;
 };
 

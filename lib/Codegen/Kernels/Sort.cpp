@@ -10,6 +10,8 @@
 // The atomic increments order a group's rows differently from run to run. No
 // result changes, as a row's product does not depend on where it stands.
 //
+// A single token needs no sorting: each of its choices is a group of one row.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Codegen/Kernels/Kernels.h"
@@ -36,19 +38,24 @@ public:
 private:
   void forEachChoices(StringRef label,
                       function_ref<void(const Choices &)> body);
+  void clearQueues();
   void emitClear();
   void emitScan();
   void emitScatter(const Choices &c);
+  void emitRows(const Choices &c, Val row, Val takesRow);
+  void emitSingleToken();
 
   HostFunction &host;
   TileBuilder &b;
   Value ids;
   int64_t numGroups;
-  int64_t tileRows;
   int64_t maxChoices;
   /// The groups that one vector covers.
   int64_t groupsAtOnce;
-  Value counts, places, firstRows, firstTiles, totals;
+  Value counts, places, firstRows, totalRows;
+  SmallVector<Value> queues;
+  /// Each group's first tile, and the number of tiles, by the rows of a tile.
+  std::map<int64_t, Value> firstTiles, totalTiles;
   Plan plan;
 };
 
@@ -56,40 +63,39 @@ private:
 
 SortEmitter::SortEmitter(HostFunction &host, SortOp op)
     : host(host), b(host.builder()), ids(host.bufferOf(op.getIds())),
-      numGroups(op.getNumGroupsAttr().getInt()),
-      tileRows(op.getTileRowsAttr().getInt()) {
+      numGroups(op.getNumGroupsAttr().getInt()) {
   int64_t maxTokens = host.numTokens().max;
   plan.topK = getWidth(op.getIds().getType());
   maxChoices = maxTokens * plan.topK;
   groupsAtOnce = std::clamp<int64_t>(
       static_cast<int64_t>(llvm::PowerOf2Ceil(numGroups)), kWarpSize, 512);
-  int64_t maxTiles = std::min(maxChoices, maxChoices / tileRows + numGroups);
 
-  // Counters that share a cache line take turns, which matters once there are
-  // many choices.
-  constexpr int64_t kManyChoices = 4096;
-  constexpr int64_t kCountersPerLine = 32;
   Type i32 = b.getI32Type();
-  counts = b.buffer(
-      {numGroups, maxChoices > kManyChoices ? kCountersPerLine : 1}, i32);
-  places = b.buffer({maxTokens, plan.topK}, i32);
-  firstRows = b.buffer({numGroups}, i32);
-  firstTiles = b.buffer({numGroups}, i32);
-  totals = b.buffer({2}, i32);
+  auto storedIn = [&b = b](Value total) {
+    return [&b, total] { return b.load(total, {b.i32(0)}); };
+  };
+  totalRows = b.buffer({1}, i32);
+  plan.numRows = {storedIn(totalRows), maxChoices};
   plan.choiceRow = b.buffer({maxTokens, plan.topK}, i32);
   plan.rowToken = b.buffer({maxChoices}, i32);
-  plan.work = b.buffer({maxTiles, Plan::kNumFields}, i32);
-  if (llvm::any_of(op->getUsers(), [](Operation *user) {
-        auto gemm = dyn_cast<FusedGemmOp>(user);
-        return gemm && gemm.getRouting();
-      }))
-    plan.rowChoice = b.buffer({maxChoices}, i32);
-
-  auto total = [&b = b, totals = totals](int64_t index) {
-    return [&b, totals, index] { return b.load(totals, {b.i32(index)}); };
-  };
-  plan.numTiles = {total(0), maxTiles};
-  plan.numRows = {total(1), maxChoices};
+  for (Operation *user : op->getUsers()) {
+    auto gemm = dyn_cast<FusedGemmOp>(user);
+    if (!gemm)
+      continue;
+    if (gemm.getRouting() && !plan.rowChoice)
+      plan.rowChoice = b.buffer({maxChoices}, i32);
+    plan.workLists.try_emplace(gemm.getScheduleAttr().getRows());
+    if (gemm.getScheduleAttr().getQueue())
+      queues.push_back(plan.queues[gemm] = b.buffer({1}, i32));
+  }
+  for (auto &[rows, list] : plan.workLists) {
+    int64_t maxTiles =
+        maxTokens == 1 ? maxChoices
+                       : std::min(maxChoices, maxChoices / rows + numGroups);
+    totalTiles[rows] = b.buffer({1}, i32);
+    list = {b.buffer({maxTiles, Plan::kNumFields}, i32),
+            {storedIn(totalTiles[rows]), maxTiles}};
+  }
 }
 
 void SortEmitter::forEachChoices(StringRef label,
@@ -111,57 +117,120 @@ void SortEmitter::forEachChoices(StringRef label,
   });
 }
 
+void SortEmitter::clearQueues() {
+  for (Value queue : queues)
+    b.store(b.i32(0), queue, {b.i32(0)});
+}
+
 void SortEmitter::emitClear() {
   Extent items = b.fixed(llvm::divideCeilSigned(numGroups, 2 * kWarpSize));
   b.kernel("clear", items, 1, [&](Val item) {
     Val group = b.iota(2 * kWarpSize) + item * (2 * kWarpSize);
     b.store(b.splat(b.i32(0), group.length()), counts, {group, b.i32(0)},
             group < numGroups);
+    clearQueues();
   });
 }
 
 void SortEmitter::emitScan() {
-  auto scanGroups = [&](Val first, ArrayRef<Val> before) -> Vals {
+  // A row is a tile of one, so rows are scanned as tiles are.
+  SmallVector<std::tuple<int64_t, Value, Value>> scans{
+      {1, firstRows, totalRows}};
+  for (auto [rows, firsts] : firstTiles)
+    scans.emplace_back(rows, firsts, totalTiles[rows]);
+  auto scanGroups = [&](Val first, ArrayRef<Val> before) {
     Val group = b.iota(groupsAtOnce) + first;
     Val rows =
         b.load(counts, {group, b.i32(0)}, groupsAtOnce, group < numGroups);
-    Val tiles = ceilDiv(rows, tileRows);
-    b.store(b.scan(tiles) + before[0], firstTiles, {first});
-    b.store(b.scan(rows) + before[1], firstRows, {first});
-    return {before[0] + b.reduce(vector::CombiningKind::ADD, tiles),
-            before[1] + b.reduce(vector::CombiningKind::ADD, rows)};
+    Vals after;
+    for (auto [tileRows, firsts, total] : scans) {
+      Val tiles = ceilDiv(rows, tileRows);
+      Val sum = before[after.size()];
+      b.store(b.scan(tiles) + sum, firsts, {first});
+      after.push_back(sum + b.reduce(vector::CombiningKind::ADD, tiles));
+    }
+    return after;
   };
   b.kernel("scan", b.fixed(1), 1, [&](Val) {
     Vals sums = b.loop(b.i32(0), b.i32(numGroups), b.i32(groupsAtOnce),
-                       {b.i32(0), b.i32(0)}, scanGroups);
-    b.store(sums[0], totals, {b.i32(0)});
-    b.store(sums[1], totals, {b.i32(1)});
+                       Vals(scans.size(), b.i32(0)), scanGroups);
+    for (auto [scan, sum] : llvm::zip(scans, sums))
+      b.store(sum, std::get<2>(scan), {b.i32(0)});
   });
+}
+
+void SortEmitter::emitRows(const Choices &c, Val row, Val takesRow) {
+  b.store(select(c.hasRow, row, b.i32(-1)), plan.choiceRow, {c.token, c.choice},
+          c.exists);
+  b.store(b.splat(c.token, row.length()), plan.rowToken, {row}, takesRow);
+  if (plan.rowChoice)
+    b.store(c.choice, plan.rowChoice, {row}, takesRow);
+}
+
+using Entry = std::array<Val, Plan::kNumFields>;
+
+static void storeEntry(TileBuilder &b, const Entry &entry,
+                       const Plan::WorkList &list, Val tile, Val mask) {
+  for (int64_t field = 0; field < Plan::kNumFields; ++field)
+    b.store(entry[field], list.entries, {tile, b.i32(field)}, mask);
 }
 
 void SortEmitter::emitScatter(const Choices &c) {
   int64_t length = c.id.length();
   Val place = b.load(places, {c.token, c.choice}, length, c.exists);
-  std::array<Val, Plan::kNumFields> entry;
+  Entry entry;
   entry[Plan::Slot] = c.id;
-  entry[Plan::FirstTile] = b.load(firstTiles, {c.id}, length, c.hasRow);
   entry[Plan::FirstRow] = b.load(firstRows, {c.id}, length, c.hasRow);
   entry[Plan::NumRows] = b.load(counts, {c.id, b.i32(0)}, length, c.hasRow);
+  for (const auto &[rows, list] : plan.workLists) {
+    entry[Plan::FirstTile] = b.load(firstTiles[rows], {c.id}, length, c.hasRow);
+    storeEntry(b, entry, list, entry[Plan::FirstTile] + place / rows,
+               c.hasRow & (place % rows == 0));
+  }
+  emitRows(c, entry[Plan::FirstRow] + place, c.hasRow);
+}
 
-  Val row = entry[Plan::FirstRow] + place;
-  b.store(select(c.hasRow, row, b.i32(-1)), plan.choiceRow, {c.token, c.choice},
-          c.exists);
-  b.store(c.token, plan.rowToken, {row}, c.hasRow);
-  if (plan.rowChoice)
-    b.store(c.choice, plan.rowChoice, {row}, c.hasRow);
-
-  Val tile = entry[Plan::FirstTile] + place / tileRows;
-  Val startsTile = c.hasRow & (place % tileRows == 0);
-  for (int64_t field = 0; field < Plan::kNumFields; ++field)
-    b.store(entry[field], plan.work, {tile, b.i32(field)}, startsTile);
+void SortEmitter::emitSingleToken() {
+  b.kernel("list", b.fixed(1), 1, [&](Val) {
+    int64_t length = llvm::divideCeilSigned(plan.topK, kWarpSize) * kWarpSize;
+    Choices c;
+    c.token = b.i32(0);
+    c.choice = b.iota(length);
+    c.exists = c.choice < plan.topK;
+    c.id = b.load(ids, {c.token, b.i32(0)}, length);
+    c.hasRow = c.exists & (c.id >= 0) & (c.id < numGroups);
+    Val rows = select(c.hasRow, b.i32(1), b.i32(0));
+    Val tile = b.scan(rows);
+    for (const auto &[tileRows, list] : plan.workLists) {
+      storeEntry(b, {c.id, tile, c.choice, rows}, list, tile, c.hasRow);
+      b.store(b.reduce(vector::CombiningKind::ADD, rows), totalTiles[tileRows],
+              {b.i32(0)});
+    }
+    // A choice without an expert leaves a gap, which kernels may still visit.
+    b.store(b.i32(plan.topK), totalRows, {b.i32(0)});
+    emitRows(c, c.choice, c.exists);
+    clearQueues();
+  });
 }
 
 Plan SortEmitter::emit() {
+  if (host.numTokens().max == 1) {
+    emitSingleToken();
+    plan.keepsOrder = true;
+    return plan;
+  }
+  // Counters that share a cache line take turns, which matters once there are
+  // many choices.
+  constexpr int64_t kManyChoices = 4096;
+  constexpr int64_t kCountersPerLine = 32;
+  Type i32 = b.getI32Type();
+  counts = b.buffer(
+      {numGroups, maxChoices > kManyChoices ? kCountersPerLine : 1}, i32);
+  places = b.buffer({host.numTokens().max, plan.topK}, i32);
+  firstRows = b.buffer({numGroups}, i32);
+  for (int64_t rows : llvm::make_first_range(plan.workLists))
+    firstTiles[rows] = b.buffer({numGroups}, i32);
+
   emitClear();
   forEachChoices("count", [&](const Choices &c) {
     Val place = b.increment(counts, {c.id, b.i32(0)}, c.id.length(), c.hasRow);

@@ -152,7 +152,11 @@ LogicalResult RowsType::verify(ErrorEmitter emitError, int64_t numGroups,
 //===----------------------------------------------------------------------===//
 
 LogicalResult TargetAttr::verify(ErrorEmitter emitError, DeviceKind,
-                                 int64_t processors, int64_t vectorBits) {
+                                 int64_t processors, int64_t vectorBits,
+                                 MatmulUnit unit) {
+  if (!cpu::runs(unit) || (unit != MatmulUnit::Simd && vectorBits != 512))
+    return emitError()
+           << "expected the unit simd, or dot or amx with 512 vector bits";
   if (!llvm::is_contained({128, 256, 512}, vectorBits))
     return emitError() << "expected vector_bits (" << vectorBits
                        << ") to be 128, 256 or 512";
@@ -162,9 +166,12 @@ LogicalResult TargetAttr::verify(ErrorEmitter emitError, DeviceKind,
 LogicalResult ScheduleAttr::verify(ErrorEmitter emitError, MatmulUnit unit,
                                    int64_t rows, int64_t step, int64_t columns,
                                    int64_t splits, int64_t depth,
-                                   int64_t stages, int64_t consumers) {
+                                   int64_t stages, int64_t consumers,
+                                   int64_t teams, int64_t blocks, int64_t queue,
+                                   int64_t evict) {
   std::string violation =
-      Schedule{unit, rows, step, columns, splits, depth, stages, consumers}
+      Schedule{unit,   rows,      step,  columns, splits, depth,
+               stages, consumers, teams, blocks,  queue,  evict}
           .findViolation();
   if (!violation.empty())
     return emitError() << violation;

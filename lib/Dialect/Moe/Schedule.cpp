@@ -2,58 +2,117 @@
 
 #include "MoeDialect/Moe/Schedule.h"
 
-#include "llvm/ADT/StringSwitch.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 using namespace mlir::moe;
 using llvm::formatv;
 
+namespace {
+struct Field {
+  StringLiteral name;
+  int64_t Schedule::*member;
+  int64_t least;
+  int64_t most;
+  /// Whether it applies to a unit.
+  bool (*appliesTo)(MatmulUnit);
+};
+
+bool always(MatmulUnit) { return true; }
+bool isWgmma(MatmulUnit unit) { return unit == MatmulUnit::Wgmma; }
+bool isBlocked(MatmulUnit unit) { return unit != MatmulUnit::Fma; }
+} // namespace
+
+constexpr Field kFields[] = {{"rows", &Schedule::rows, 1, 1024, always},
+                             {"step", &Schedule::step, 1, 1024, always},
+                             {"columns", &Schedule::columns, 1, 1024, always},
+                             {"splits", &Schedule::splits, 1, 1024, always},
+                             {"depth", &Schedule::depth, 1, 1024, isBlocked},
+                             {"stages", &Schedule::stages, 1, 32, isWgmma},
+                             {"consumers", &Schedule::consumers, 1, 2, isWgmma},
+                             {"teams", &Schedule::teams, 1, 2, isWgmma},
+                             {"blocks", &Schedule::blocks, 1, 2, isWgmma},
+                             {"queue", &Schedule::queue, 0, 1, isWgmma},
+                             {"evict", &Schedule::evict, 0, 1, isWgmma}};
+
 Schedule Schedule::from(ScheduleAttr attr) {
-  return {attr.getUnit(),    attr.getRows(),     attr.getStep(),
-          attr.getColumns(), attr.getSplits(),   attr.getDepth(),
-          attr.getStages(),  attr.getConsumers()};
+  return {attr.getUnit(),    attr.getRows(),      attr.getStep(),
+          attr.getColumns(), attr.getSplits(),    attr.getDepth(),
+          attr.getStages(),  attr.getConsumers(), attr.getTeams(),
+          attr.getBlocks(),  attr.getQueue(),     attr.getEvict()};
 }
 
 ScheduleAttr Schedule::toAttr(MLIRContext *context) const {
   return ScheduleAttr::get(context, unit, rows, step, columns, splits, depth,
-                           stages, consumers);
+                           stages, consumers, teams, blocks, queue, evict);
 }
 
 int64_t *Schedule::findField(StringRef name) {
-  return llvm::StringSwitch<int64_t *>(name)
-      .Case("rows", &rows)
-      .Case("step", &step)
-      .Case("columns", &columns)
-      .Case("splits", &splits)
-      .Case("depth", &depth)
-      .Case("stages", &stages)
-      .Case("consumers", &consumers)
-      .Default(nullptr);
+  for (const Field &field : kFields)
+    if (field.name == name)
+      return &(this->*field.member);
+  return nullptr;
+}
+
+SmallVector<StringRef> Schedule::getFieldNames() {
+  SmallVector<StringRef> names;
+  for (const Field &field : kFields)
+    names.push_back(field.name);
+  return names;
+}
+
+std::string Schedule::describe() const {
+  SmallVector<std::string> entries;
+  for (const Field &field : kFields)
+    if (field.appliesTo(unit))
+      entries.push_back(formatv("{0}={1}", field.name, this->*field.member));
+  return llvm::join(entries, " ");
 }
 
 static std::string findFmaViolation(const Schedule &s) {
   constexpr int64_t kMaxStep = 16;
   if (s.step > kMaxStep)
     return formatv("expected step ({0}) to be at most {1}", s.step, kMaxStep);
-  if (s.depth != 1 || s.stages != 1 || s.consumers != 1)
-    return "expected depth, stages and consumers only with wgmma";
+  return {};
+}
+
+static std::string findCpuViolation(const Schedule &s) {
+  if (s.depth % cpu::kDepthUnit != 0)
+    return formatv("expected depth ({0}) to be a multiple of {1}", s.depth,
+                   cpu::kDepthUnit);
+  // An item's rows and sums lie on its thread's stack.
+  constexpr int64_t kMaxValues = 1 << 18;
+  if (s.rows * (s.depth + s.columns) > kMaxValues)
+    return formatv(
+        "expected rows times the sum of depth and columns to be at most {0}",
+        kMaxValues);
+  if (s.unit != MatmulUnit::Amx)
+    return findFmaViolation(s);
+  if ((s.step != cpu::kTileRows && s.step != 2 * cpu::kTileRows) ||
+      s.rows % s.step != 0)
+    return formatv(
+        "expected step ({0}) to be 16 or 32, and rows ({1}) a multiple of it",
+        s.step, s.rows);
   return {};
 }
 
 static std::string findWgmmaViolation(const Schedule &s) {
   using namespace hopper;
-  if (s.step % 8 != 0 || s.rows % s.step != 0 || s.rows > 256)
+  if (s.step % 8 != 0 || s.rows % (s.step * s.blocks) != 0 ||
+      getBlockRows(s) > 256)
     return formatv("expected step ({0}) to be a multiple of 8, and rows ({1}) "
-                   "a multiple of step up to 256",
+                   "a multiple of step up to 256 for each block",
                    s.step, s.rows);
-  if (s.consumers > 2)
-    return formatv("expected consumers ({0}) to be 1 or 2", s.consumers);
-  if (s.columns != s.consumers * kPanelRows &&
-      s.columns != s.consumers * kPanelRows * 2)
+  if (s.teams > s.consumers)
+    return "expected a consumer for each team";
+  int64_t shares = getTeamSize(s);
+  if (s.columns != shares * kPanelRows && s.columns != shares * kPanelRows * 2)
     return formatv("expected columns ({0}) to be 64 or 128 for each of the {1} "
-                   "consumers",
-                   s.columns, s.consumers);
+                   "consumers that share them",
+                   s.columns, shares);
+  if (s.columns < s.blocks * kPanelRows)
+    return "expected at least 64 columns for each block to load";
   if (s.depth % kBlockDepth != 0 || s.depth > 256)
     return formatv("expected depth ({0}) to be a multiple of 64 up to 256",
                    s.depth);
@@ -70,44 +129,86 @@ static std::string findWgmmaViolation(const Schedule &s) {
 }
 
 std::string Schedule::findViolation() const {
-  constexpr int64_t kMaxField = 1024;
-  for (int64_t field : {rows, step, columns, splits, depth, stages, consumers})
-    if (field < 1 || field > kMaxField)
-      return formatv("expected schedule fields between 1 and {0}, got {1}",
-                     kMaxField, field);
-  return unit == MatmulUnit::Wgmma ? findWgmmaViolation(*this)
-                                   : findFmaViolation(*this);
+  for (const Field &field : kFields)
+    if (int64_t value = this->*field.member;
+        value < field.least || value > field.most)
+      return formatv("expected {0} ({1}) to be between {2} and {3}", field.name,
+                     value, field.least, field.most);
+  for (const Field &field : kFields)
+    if (!field.appliesTo(unit) &&
+        this->*field.member != Schedule().*field.member)
+      return formatv("expected no {0} with {1}", field.name,
+                     stringifyMatmulUnit(unit));
+  if (cpu::runs(unit))
+    return findCpuViolation(*this);
+  return isWgmma(unit) ? findWgmmaViolation(*this) : findFmaViolation(*this);
 }
 
-int64_t moe::getSplitDepth(ScheduleAttr schedule, int64_t depth) {
-  return llvm::alignTo(llvm::divideCeil(depth, schedule.getSplits()),
-                       schedule.getDepth());
+int64_t moe::getSplitDepth(const Schedule &schedule, int64_t depth) {
+  int64_t share = llvm::divideCeilSigned(depth, schedule.splits);
+  return llvm::divideCeilSigned(share, schedule.depth) * schedule.depth;
+}
+
+bool cpu::runs(MatmulUnit unit) {
+  return unit != MatmulUnit::Fma && unit != MatmulUnit::Wgmma;
+}
+
+/// Six rows of sums fill the vector registers: four wide of the 32 that AVX-512
+/// has, and two wide of 16. AMX has room for two tiles by two.
+int64_t cpu::getPanelRows(MatmulUnit unit, int64_t vectorBits) {
+  if (unit == MatmulUnit::Amx)
+    return 2 * kTileRows;
+  return vectorBits / 32 * (vectorBits == 512 ? 4 : 2);
+}
+
+int64_t hopper::getBlockRows(const Schedule &schedule) {
+  return schedule.rows / schedule.blocks;
+}
+
+int64_t hopper::getTeamSize(const Schedule &schedule) {
+  return schedule.consumers / schedule.teams;
+}
+
+/// Each width is a loop to compile. A group of several tiles fills them by more
+/// than half, and a smaller group waits for its weights at any width.
+SmallVector<int64_t> hopper::listWidths(const Schedule &schedule) {
+  constexpr int64_t kNarrowest = 32;
+  int64_t rows = getBlockRows(schedule);
+  SmallVector<int64_t> widths;
+  for (int64_t width = schedule.step; width <= rows; width += schedule.step)
+    if (width >= std::min(rows, kNarrowest) &&
+        (widths.empty() || width >= rows / 2))
+      widths.push_back(width);
+  return widths;
 }
 
 int64_t hopper::getPanelsPerConsumer(const Schedule &schedule) {
-  return schedule.columns / kPanelRows / schedule.consumers;
+  return schedule.columns / kPanelRows / getTeamSize(schedule);
 }
 
 int64_t hopper::getNumAccumulators(const Schedule &schedule) {
-  return getPanelsPerConsumer(schedule) * schedule.rows / 2;
+  return getPanelsPerConsumer(schedule) * getBlockRows(schedule) / 2;
 }
 
 int64_t hopper::getStagedRows(const Schedule &schedule) {
-  return schedule.rows >= 32 && schedule.step % 16 == 0 ? 16 : 0;
+  int64_t rows = getBlockRows(schedule);
+  return rows >= 32 && rows % 16 == 0 ? 16 : 0;
 }
 
 hopper::SharedLayout hopper::getSharedLayout(const Schedule &schedule) {
   constexpr int64_t kBarrierBytes = 8;
-  int64_t blocks = schedule.depth / kBlockDepth;
+  int64_t slices = schedule.depth / kBlockDepth;
   SharedLayout layout{};
-  layout.rowsOffset = blocks * schedule.columns * kRowBytes;
-  layout.stageBytes = layout.rowsOffset + blocks * schedule.rows * kRowBytes;
+  layout.rowsOffset = slices * schedule.columns * kRowBytes;
+  layout.stageBytes =
+      layout.rowsOffset + slices * getBlockRows(schedule) * kRowBytes;
   layout.stagingOffset = schedule.stages * layout.stageBytes;
   // Room for one tile of the most columns that a consumer can have.
   layout.stagingBytesPerConsumer = getStagedRows(schedule) * 2 * kRowBytes;
   layout.barriersOffset = layout.stagingOffset +
                           schedule.consumers * layout.stagingBytesPerConsumer;
-  layout.totalBytes =
+  layout.queueOffset =
       layout.barriersOffset + 2 * schedule.stages * kBarrierBytes;
+  layout.totalBytes = layout.queueOffset + schedule.queue * kQueueSlots * 4;
   return layout;
 }

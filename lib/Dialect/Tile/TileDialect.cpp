@@ -29,6 +29,11 @@ int64_t tile::getSizeInBytes(MemRefType type) {
   return type.getNumElements() * (type.getElementTypeBitWidth() / 8);
 }
 
+int64_t tile::getLocalBytes(MemRefType type) {
+  constexpr int64_t kAlignment = 16;
+  return llvm::divideCeilSigned(getSizeInBytes(type), kAlignment) * kAlignment;
+}
+
 bool tile::isScattered(ValueRange indices) {
   return llvm::any_of(indices.getTypes(), llvm::IsaPred<VectorType>);
 }

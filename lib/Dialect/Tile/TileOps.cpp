@@ -42,8 +42,9 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
 // KernelOp and ForEachOp
 //===----------------------------------------------------------------------===//
 
-bool KernelOp::isSingleBlock() {
-  return !llvm::hasSingleElement(getOps<ForEachOp>());
+ForEachOp KernelOp::getSpreadPhase() {
+  auto phases = llvm::to_vector(getOps<ForEachOp>());
+  return phases.size() == 1 || getRepeating() ? phases.back() : nullptr;
 }
 
 MatmulOp KernelOp::getMatmul() {
@@ -56,9 +57,12 @@ MatmulOp KernelOp::getMatmul() {
 LogicalResult KernelOp::verifyRegions() {
   if (getOps<ForEachOp>().empty())
     return emitOpError("expected at least one tile.for_each");
-  if (isSingleBlock() && getMatmul())
-    return emitOpError("expected a kernel with a product to have one phase");
-  if (!isSingleBlock() && !getOps<BufferOp>().empty())
+  if (MatmulOp matmul = getMatmul();
+      matmul && matmul.getParentOp() != getSpreadPhase())
+    return emitOpError("expected a product only in a phase that spreads over "
+                       "the device");
+  if (llvm::hasSingleElement(getOps<ForEachOp>()) &&
+      !getOps<BufferOp>().empty())
     return emitOpError("expected local buffers only with several phases");
   for (Operation &op : getOps())
     if (!isa<ForEachOp, BufferOp, LoadOp>(op) && !isMemoryEffectFree(&op))
@@ -75,7 +79,13 @@ ParseResult ForEachOp::parse(OpAsmParser &parser, OperationState &state) {
   if (parser.parseArgument(index) || parser.parseLess() ||
       parser.parseOperand(count) ||
       parser.resolveOperand(count, index.type, state.operands) ||
-      parser.parseKeyword("max") || parser.parseInteger(maxCount) ||
+      parser.parseKeyword("max") || parser.parseInteger(maxCount))
+    return failure();
+  OpAsmParser::UnresolvedOperand queue;
+  Type queueType;
+  if ((succeeded(parser.parseOptionalKeyword("queue")) &&
+       (parser.parseOperand(queue) || parser.parseColonType(queueType) ||
+        parser.resolveOperand(queue, queueType, state.operands))) ||
       parser.parseOptionalAttrDictWithKeyword(state.attributes))
     return failure();
   state.getOrAddProperties<Properties>().setMaxCount(
@@ -86,6 +96,8 @@ ParseResult ForEachOp::parse(OpAsmParser &parser, OperationState &state) {
 void ForEachOp::print(OpAsmPrinter &printer) {
   printer << ' ' << getBody()->getArgument(0) << " < " << getCount() << " max "
           << getMaxCount();
+  if (Value queue = getQueue())
+    printer << " queue " << queue << " : " << queue.getType();
   printer.printOptionalAttrDictWithKeyword((*this)->getAttrs(),
                                            {getMaxCountAttrName()});
   printer << ' ';
@@ -172,6 +184,32 @@ static LogicalResult verifyWgmma(MatmulOp op) {
       op.getInterleave() != hopper::kInterleave)
     return op.emitOpError(
         "expected wgmma weights in blocks of 64 x 64, interleaved by 8");
+  if (op.getSchedule().getQueue() && !op.getParentOp().getQueue())
+    return op.emitOpError(
+        "expected the tile.for_each to have a queue, as the schedule has");
+  return success();
+}
+
+static LogicalResult verifyForCpu(MatmulOp op) {
+  MemRefType weights = op.getWeights().getType();
+  Type element = weights.getElementType();
+  int64_t panelRows = weights.getDimSize(3);
+  moe::MatmulUnit unit = op.getSchedule().getUnit();
+  auto suits = [&](int64_t bits) {
+    return panelRows == moe::cpu::getPanelRows(unit, bits);
+  };
+  bool isSimd = unit == moe::MatmulUnit::Simd;
+  if (!(suits(512) || (isSimd && (suits(128) || suits(256)))) ||
+      op.getSchedule().getColumns() % panelRows != 0 ||
+      op.getInterleaveAttr().getInt() * op.getNumProjections() != panelRows ||
+      op.getBlockDepth() != (element.isBF16() ? 2 : 1))
+    return op.emitOpError(
+        "expected weights in the layout of its unit; run moe-pack-weights");
+  if (!isSimd && (!element.isBF16() ||
+                  op.getInput().getType().getElementType() != element))
+    return op.emitOpError("expected bf16 operands for dot and amx");
+  if (unit == moe::MatmulUnit::Amx && op.getDepth() % moe::cpu::kDepthUnit != 0)
+    return op.emitOpError("expected a depth that is a multiple of 32 for amx");
   return success();
 }
 
@@ -202,5 +240,7 @@ LogicalResult MatmulOp::verify() {
            << splits << " splits to get part of the depth " << getDepth();
   if (getSchedule().getUnit() == moe::MatmulUnit::Wgmma)
     return verifyWgmma(*this);
+  if (moe::cpu::runs(getSchedule().getUnit()))
+    return verifyForCpu(*this);
   return success();
 }

@@ -2,6 +2,8 @@
 
 #include "Runtime/Cuda/Driver.h"
 
+#include <algorithm>
+
 using namespace moert;
 using namespace moert::cuda;
 
@@ -13,7 +15,7 @@ public:
       : Executor(module), driver(driver), stream(stream),
         launchesEarly(module.manifest.target == "sm_90a") {}
   ~CudaExecutor() override {
-    if (image)
+    for (Handle image : images)
       driver.unloadModule(image);
   }
 
@@ -42,25 +44,32 @@ private:
   Handle stream;
   /// Hopper kernels wait for their predecessor themselves.
   bool launchesEarly;
-  Handle image = nullptr;
+  std::vector<Handle> images;
   std::vector<Handle> functions;
 };
 
 } // namespace
 
 Status CudaExecutor::load() {
-  // An assembler that is newer than the driver makes cubins that it refuses.
-  if (module.cubin.empty() ||
-      driver.loadModule(&image, module.cubin.data()) != 0)
-    MOE_TRY(driver.check(driver.loadModule(&image, module.ptx.c_str()),
-                         "loading the kernels"));
+  for (const GpuImage &source : module.images) {
+    Handle image = nullptr;
+    // An assembler that is newer than the driver makes cubins that it refuses.
+    if (source.cubin.empty() ||
+        driver.loadModule(&image, source.cubin.data()) != 0)
+      MOE_TRY(driver.check(driver.loadModule(&image, source.ptx.c_str()),
+                           "loading the kernels"));
+    images.push_back(image);
+  }
   constexpr int kMaxDynamicSharedBytes = 8;
   constexpr int kPreferredSharedPercent = 9;
   for (const Manifest::GpuKernel &kernel : module.manifest.gpuKernels) {
     Handle &function = functions.emplace_back();
     std::string doing = "preparing " + kernel.name;
-    MOE_TRY(driver.check(
-        driver.getFunction(&function, image, kernel.name.c_str()), doing));
+    auto holdsKernel = [&](Handle image) {
+      return driver.getFunction(&function, image, kernel.name.c_str()) == 0;
+    };
+    if (std::none_of(images.begin(), images.end(), holdsKernel))
+      return fail("the module has no code for ", kernel.name);
     MOE_TRY(driver.check(driver.setFunctionAttribute(function,
                                                      kMaxDynamicSharedBytes,
                                                      kernel.sharedBytes),

@@ -1,7 +1,8 @@
 //===- CostModel.cpp - How long a schedule takes --------------------------===//
 //
-// A kernel takes the longer of two times: that of its busiest block, and that
-// of its traffic to device memory. The rates are an H100's.
+// A kernel takes about the longer of two times: that of its busiest block, and
+// that of its traffic to device memory. The constants are fitted to sweeps of
+// schedules on an H100; docs/performance.md has the method.
 //
 //===----------------------------------------------------------------------===//
 
@@ -12,106 +13,182 @@
 using namespace mlir;
 using namespace mlir::moe;
 
-constexpr double kCyclesPerMicrosecond = 1650;
-constexpr double kMemoryBytesPerMicrosecond = 3.09e6;
-/// What one block can draw from the cache.
-constexpr double kLoadBytesPerCycle = 42;
-constexpr double kStoreBytesPerCycle = 32;
-/// The barriers and the wgmma latency of one stage, and of one item.
-constexpr double kStageCycles = 60;
-constexpr double kItemCycles = 500;
-constexpr double kLoadLatencyCycles = 1500;
+constexpr double kCyclesPerMicrosecond = 1750;
+constexpr double kMemoryBytesPerMicrosecond = 3.15e6;
+
+/// The largest of some times, and more where others come close to it.
+static double overlap(std::initializer_list<double> times) {
+  double sum = 0;
+  for (double time : times)
+    sum += time * time * time * time;
+  return std::sqrt(std::sqrt(sum));
+}
+
+static double real(int64_t count) { return static_cast<double>(count); }
 
 namespace {
-/// Expected totals over all groups.
-struct Tiling {
-  double activeGroups = 0;
-  double tiles = 0;
-  double paddedRows = 0;
+/// One schedule under one kind of routing.
+struct Estimate {
+  const Product &product;
+  const Schedule &s;
+  const Tiling &tiling;
+  double processors;
+
+  double columns = real(product.width * product.numProjections);
+  double columnTiles = std::ceil(columns / real(s.columns));
+  double numRows = real(product.numTokens * product.topK);
+  double depth = real(getSplitDepth(s, product.depth));
+  double waves =
+      tiling.tiles * columnTiles * real(s.splits) * real(s.blocks) / processors;
+
+  double getStageCycles() const;
+  double getWgmmaCycles() const;
+  double getFmaCycles() const;
+  double getOutputBytes() const;
+  double getMemoryTime() const;
+  double getSumTime() const;
+  double getTime() const;
 };
 } // namespace
 
-/// A group's rows are binomial: each token chooses it with one probability.
-static Tiling estimateTiling(const Product &product, const Schedule &schedule) {
-  auto tokens = static_cast<double>(product.numTokens);
-  auto groups = static_cast<double>(product.numGroups);
-  double chance = std::min(1.0, static_cast<double>(product.topK) / groups);
-  double mean = tokens * chance;
-  double spread = chance < 1 ? 4 * std::sqrt(mean) + 2 : 0;
-  double stride = std::max(1.0, std::floor(spread / 32));
-  auto step = static_cast<double>(schedule.step);
+double Estimate::getStageCycles() const {
+  constexpr double kLoadBytesPerCycle = 110;
+  constexpr double kGatherFactor = 3.3;
+  constexpr double kLatency = 500;
+  constexpr double kClusterLatency = 1500;
+  constexpr double kIssueCycles = 150;
+  constexpr double kIssueCyclesPerGatheredRow = 1.2;
+  /// Loads cost power, and so lower the clock, even where they are hidden.
+  constexpr double kLoadShare = 0.055;
 
-  Tiling tiling;
-  double first = std::max(1.0, std::floor(mean - spread));
-  double last = std::min(tokens, mean + spread);
-  for (int64_t i = 0; i <= static_cast<int64_t>((last - first) / stride); ++i) {
-    double rows = first + static_cast<double>(i) * stride;
-    double share = groups * stride;
-    if (chance < 1)
-      share *=
-          std::exp(std::lgamma(tokens + 1) - std::lgamma(rows + 1) -
-                   std::lgamma(tokens - rows + 1) + rows * std::log(chance) +
-                   (tokens - rows) * std::log1p(-chance));
-    tiling.activeGroups += share;
-    tiling.tiles +=
-        share * std::ceil(rows / static_cast<double>(schedule.rows));
-    tiling.paddedRows += share * std::ceil(rows / step) * step;
+  // A consumer whose columns lie past the end costs little. A narrow wgmma is
+  // bound by reading its operands from shared memory.
+  double used =
+      std::min(real(s.columns), std::ceil(columns / 128) * 128 / columnTiles);
+  double multiply = used / hopper::kPanelRows * real(s.depth) / 16 *
+                        std::max(tiling.width / 2, 16 + tiling.width / 4) +
+                    (hopper::getTeamSize(s) > 1 ? 6 : 20);
+  double rows = tiling.width;
+  double issue = kIssueCycles;
+  if (product.gathers) {
+    rows = kGatherFactor * numRows / tiling.tiles / real(s.blocks);
+    issue += kIssueCyclesPerGatheredRow * real(hopper::getBlockRows(s)) *
+             real(s.depth) / hopper::kBlockDepth;
   }
-  return tiling;
-}
-
-static double getWgmmaItemCycles(const Product &product, const Schedule &s,
-                                 double rows, double depth) {
-  auto columns = static_cast<double>(s.columns);
-  auto stageDepth = static_cast<double>(s.depth);
-  // A narrow wgmma is bound by reading its operands from shared memory.
-  double wgmma = std::max(rows / 2, 16 + rows / 4);
-  double multiply = columns / hopper::kPanelRows * stageDepth / 16 * wgmma +
-                    kStageCycles / static_cast<double>(s.consumers);
-  double load = (columns + rows) * stageDepth * 2 / kLoadBytesPerCycle;
+  double load = (real(s.columns) / real(s.blocks) + rows) * real(s.depth) * 2 /
+                kLoadBytesPerCycle;
   double latency =
-      (kLoadLatencyCycles + load) / static_cast<double>(s.stages - 1);
-  double store = rows * columns / static_cast<double>(product.numProjections) *
-                 (product.isDense ? 4 : 2) / kStoreBytesPerCycle;
-  return std::ceil(depth / stageDepth) * std::max({multiply, load, latency}) +
-         store + kItemCycles;
+      (kLatency + kClusterLatency * real(s.blocks - 1)) / real(s.stages - 1);
+  return overlap({multiply, load, latency, issue}) + kLoadShare * load;
 }
 
-double moe::estimateTime(const Product &product, const Schedule &schedule,
-                         TargetAttr target) {
-  Tiling tiling = estimateTiling(product, schedule);
-  auto splits = static_cast<double>(schedule.splits);
-  auto columns = static_cast<double>(product.width * product.numProjections);
-  double depth = std::ceil(static_cast<double>(product.depth) / splits);
-  double items = tiling.tiles * splits *
-                 std::ceil(columns / static_cast<double>(schedule.columns));
-  double rows = tiling.paddedRows / tiling.tiles;
+double Estimate::getWgmmaCycles() const {
+  constexpr double kItemCycles = 570;
+  /// For a row of 128 columns: with an activation or in f32, and else.
+  constexpr double kHeavyEpilogueCycles = 35;
+  constexpr double kPlainEpilogueCycles = 4.1;
+  constexpr double kQueueTail = 0.09;
 
-  auto workers = static_cast<double>(target.getProcessors());
-  double itemCycles = 0;
-  if (product.unit == MatmulUnit::Wgmma) {
-    itemCycles = getWgmmaItemCycles(product, schedule, rows, depth);
-  } else {
-    // A warp runs an item, and waits for memory at each few steps of K.
-    constexpr double kWarpsPerProcessor = 16;
-    constexpr double kStepCycles = 150;
-    workers *= kWarpsPerProcessor;
-    itemCycles =
-        depth * kStepCycles * rows / static_cast<double>(schedule.step);
-  }
-  double busiest =
-      std::ceil(items / workers - 1e-3) * itemCycles / kCyclesPerMicrosecond;
-  double memory = tiling.activeGroups * columns *
-                  static_cast<double>(product.depth) * 2 /
-                  kMemoryBytesPerMicrosecond;
-  // The two overlap imperfectly, which also ranks schedules that tie.
-  double time = std::max(busiest, memory) + 0.1 * std::min(busiest, memory);
-  if (schedule.splits == 1)
+  bool isHeavy = product.numProjections > 1 || product.isDense;
+  double loop = depth / real(s.depth) * getStageCycles();
+  double epilogue =
+      kItemCycles + (isHeavy ? kHeavyEpilogueCycles : kPlainEpilogueCycles) *
+                        tiling.width * real(hopper::getPanelsPerConsumer(s)) /
+                        2;
+  double items =
+      s.queue ? std::max(1.0, waves + kQueueTail) : std::ceil(waves - 1e-3);
+  if (s.teams == 1)
+    return items * (loop + epilogue);
+  return items * std::max(loop, (loop + epilogue) / 2) + epilogue;
+}
+
+/// A warp runs an item, and waits for memory at each few steps of K.
+double Estimate::getFmaCycles() const {
+  constexpr double kWarpsPerProcessor = 16;
+  constexpr double kStepCycles = 150;
+  return std::ceil(waves / kWarpsPerProcessor - 1e-3) * depth * kStepCycles *
+         std::ceil(tiling.width / real(s.step));
+}
+
+double Estimate::getOutputBytes() const {
+  if (s.splits > 1)
+    return numRows * columns * real(s.splits) * 4;
+  return numRows * real(product.width) * (product.isDense ? 4 : 2);
+}
+
+double Estimate::getMemoryTime() const {
+  /// The part of a group's later tiles that misses the weights in the cache.
+  constexpr double kRereadShare = 0.2;
+  double reads = tiling.activeGroups;
+  if (!product.isDense)
+    reads += kRereadShare * (tiling.tiles - tiling.activeGroups);
+  double inputRows = product.gathers ? real(product.numTokens) : numRows;
+  double bytes = (reads * columns + inputRows) * real(product.depth) * 2 +
+                 getOutputBytes();
+  return bytes / kMemoryBytesPerMicrosecond;
+}
+
+double Estimate::getSumTime() const {
+  constexpr double kLaunchMicroseconds = 0.9;
+  constexpr double kBytesPerMicrosecond = 3.5e6;
+  /// Up to this the sum is a phase of another kernel.
+  constexpr int64_t kFewTokens = 32;
+  if (s.splits == 1)
+    return 0;
+  // For a single token, every block of the next product repeats it.
+  double repeats = product.numTokens == 1 ? processors / 4 : 1;
+  return (product.numTokens > kFewTokens ? kLaunchMicroseconds : 0) +
+         repeats * getOutputBytes() / kBytesPerMicrosecond;
+}
+
+double Estimate::getTime() const {
+  constexpr double kBusyShare = 0.026;
+  /// A block's first items find the ring empty, and each waits for its entry in
+  /// the work list.
+  constexpr double kEarlyItemMicroseconds = 0.3;
+  constexpr double kEarlyItems = 7;
+  double busy =
+      (s.unit == MatmulUnit::Wgmma ? getWgmmaCycles() : getFmaCycles()) /
+      kCyclesPerMicrosecond;
+  double memory = getMemoryTime();
+  double time = overlap({busy, memory}) + kBusyShare * busy + getSumTime();
+  if (product.isDense)
     return time;
+  // Memory is not kept busy while the last items end. They end further apart
+  // the longer each takes.
+  constexpr double kTail = 0.63;
+  return time +
+         kEarlyItemMicroseconds * std::min(std::ceil(waves), kEarlyItems) +
+         kTail * std::sqrt(memory / waves);
+}
 
-  constexpr double kSumMicroseconds = 1;
-  constexpr double kPartialBytesPerMicrosecond = 1e6;
-  auto numRows = static_cast<double>(product.numTokens * product.topK);
-  return time + kSumMicroseconds + 0.02 * splits +
-         numRows * columns * splits * 8 / kPartialBytesPerMicrosecond;
+CostModel::CostModel(const Product &product, TargetAttr target)
+    : product(product), processors(real(target.getProcessors())),
+      uniform(product.numTokens, product.numGroups, product.topK, 0),
+      skewed(product.numTokens, product.numGroups, product.topK, 1.1) {}
+
+double CostModel::estimateMicroseconds(const Schedule &schedule) {
+  constexpr double kSkewedShare = 0.25;
+  auto under = [&](GroupSizes &sizes) {
+    return Estimate{product, schedule, sizes.tile(schedule), processors}
+        .getTime();
+  };
+  return (1 - kSkewedShare) * under(uniform) + kSkewedShare * under(skewed);
+}
+
+double CostModel::estimateWaves(const Schedule &schedule) {
+  return Estimate{product, schedule, uniform.tile(schedule), processors}.waves;
+}
+
+/// Yes if the weights would sweep the cache and are not wanted again, while the
+/// result can stay there for the next kernel.
+bool CostModel::shouldEvictWeights(const Schedule &schedule) {
+  constexpr double kCacheBytes = 20e6;
+  const Tiling &tiling = uniform.tile(schedule);
+  Estimate estimate{product, schedule, tiling, processors};
+  double weightBytes =
+      tiling.activeGroups * estimate.columns * real(product.depth) * 2;
+  return weightBytes > kCacheBytes / 2 &&
+         tiling.tiles < 1.1 * tiling.activeGroups &&
+         estimate.getOutputBytes() < kCacheBytes;
 }

@@ -3,7 +3,7 @@
 #ifndef TRANSFORMS_SCHEDULING_COSTMODEL_H
 #define TRANSFORMS_SCHEDULING_COSTMODEL_H
 
-#include "MoeDialect/Moe/Schedule.h"
+#include "Transforms/Scheduling/Tiling.h"
 
 namespace mlir::moe {
 
@@ -18,12 +18,29 @@ struct Product {
   int64_t numGroups;
   int64_t topK;
   bool isDense;
+  bool gathers;
 };
 
-/// Estimates the microseconds that `product` takes on a GPU, if tokens choose
-/// their experts uniformly.
-double estimateTime(const Product &product, const Schedule &schedule,
-                    TargetAttr target);
+/// Estimates for one product on a GPU. Real routing lies between uniform and
+/// skewed, so times are a mix of both.
+class CostModel {
+public:
+  CostModel(const Product &product, TargetAttr target);
+
+  double estimateMicroseconds(const Schedule &schedule);
+
+  /// The items that a block gets, on average.
+  double estimateWaves(const Schedule &schedule);
+
+  /// Whether the cache is better spent on rows than on weights.
+  bool shouldEvictWeights(const Schedule &schedule);
+
+private:
+  Product product;
+  double processors;
+  GroupSizes uniform;
+  GroupSizes skewed;
+};
 
 } // namespace mlir::moe
 

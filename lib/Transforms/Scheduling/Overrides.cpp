@@ -22,9 +22,9 @@ LogicalResult moe::parseOverrides(StringRef text, Operation *layer,
         key.contains('.') ? key.rsplit('.') : std::pair(StringRef(), key);
     int32_t value = 0;
     if (!Schedule().findField(field) || number.getAsInteger(10, value) ||
-        value < 1)
-      return refuse() << "expected rows, step, columns, splits, depth, stages "
-                         "or consumers, then '=' and a positive number";
+        value < 0)
+      return refuse() << "expected a field, '=' and a number; the fields are "
+                      << llvm::join(Schedule::getFieldNames(), ", ");
     bool applied = false;
     SmallVector<std::string> labels;
     for (FusedGemmOp product : products) {

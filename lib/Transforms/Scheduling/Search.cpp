@@ -4,82 +4,142 @@
 
 #include "Transforms/Scheduling/CostModel.h"
 
-#include <limits>
+#include <cmath>
 
 using namespace mlir;
 using namespace mlir::moe;
 
 using Choices = SmallVector<int64_t>;
 
-static Product describe(FusedGemmOp op, int64_t numTokens, TargetAttr target) {
+static MatmulUnit chooseUnit(FusedGemmOp op, TargetAttr target) {
   Type input = getElementType(op.getInput().getType());
   int64_t depth = getWidth(op.getInput().getType());
+  bool areAlike = input == op.getWeightType().getElementType();
+  if (target.getKind() == DeviceKind::Cpu) {
+    if (!areAlike || !input.isBF16())
+      return MatmulUnit::Simd;
+    bool hasTail = depth % cpu::kDepthUnit != 0;
+    return target.getUnit() == MatmulUnit::Amx && hasTail ? MatmulUnit::Dot
+                                                          : target.getUnit();
+  }
   // Both ways of loading rows move 16 aligned bytes at a time.
-  bool fitsWgmma = target.getKind() == DeviceKind::Hopper && !input.isF32() &&
-                   input == op.getWeightType().getElementType() &&
-                   depth % 8 == 0;
+  bool fitsWgmma = target.getKind() == DeviceKind::Hopper && areAlike &&
+                   !input.isF32() && depth % 8 == 0;
+  return fitsWgmma ? MatmulUnit::Wgmma : MatmulUnit::Fma;
+}
+
+static Product describe(FusedGemmOp op, int64_t numTokens, TargetAttr target) {
   std::optional<PlanShape> plan =
       op.getPlan() ? getPlanShape(op.getPlan()) : std::nullopt;
-  return {fitsWgmma ? MatmulUnit::Wgmma : MatmulUnit::Fma,
+  return {chooseUnit(op, target),
           static_cast<int64_t>(op.getWeights().size()),
           getWidth(op.getType()),
-          depth,
+          getWidth(op.getInput().getType()),
           numTokens,
           plan ? plan->numGroups : 1,
           plan ? plan->topK : 1,
-          !plan};
+          !plan,
+          op.gathers()};
 }
 
-/// As many stages as fit. A deep ring also lets a product fetch more weights
-/// while its predecessor ends, which gains more than running beside it does.
-static int64_t chooseStages(Schedule schedule) {
-  constexpr int64_t kMaxStages = 24;
-  schedule.stages = kMaxStages;
-  while (schedule.stages > 2 &&
-         hopper::getSharedLayout(schedule).totalBytes > hopper::kMaxSharedBytes)
-    --schedule.stages;
-  return schedule.stages;
+/// Wide items copy their rows less often, but a single token must still give
+/// all cores some.
+static int64_t chooseCpuColumns(const Product &product, TargetAttr target) {
+  constexpr int64_t kFewestItems = 32;
+  int64_t least = cpu::getPanelRows(product.unit, target.getVectorBits());
+  int64_t columns = target.getVectorBits() / 2;
+  while (columns > least &&
+         product.width * product.numProjections * product.topK <
+             kFewestItems * columns)
+    columns /= 2;
+  return columns;
 }
 
 static SmallVector<Schedule> listCandidates(const Product &product,
-                                            int64_t rows, TargetAttr target,
+                                            TargetAttr target,
                                             const ForcedFields &forced) {
-  SmallVector<Schedule> candidates{Schedule{product.unit, rows}};
-  auto vary = [&](StringRef field, const Choices &choices) {
-    auto found = forced.find(field);
+  SmallVector<Schedule> candidates{Schedule{product.unit}};
+  for (const auto &[field, value] : forced)
+    *candidates[0].findField(field) = value;
+  auto varyBy = [&](StringRef field,
+                    function_ref<Choices(const Schedule &)> listChoices) {
+    if (forced.contains(field))
+      return;
     SmallVector<Schedule> varied;
-    for (Schedule schedule : candidates) {
-      for (int64_t value :
-           found == forced.end() ? choices : Choices{found->second}) {
-        *schedule.findField(field) = value;
-        varied.push_back(schedule);
-      }
-    }
+    for (const Schedule &schedule : candidates)
+      for (int64_t value : listChoices(schedule))
+        *varied.emplace_back(schedule).findField(field) = value;
     candidates = std::move(varied);
   };
+  auto vary = [&](StringRef field, const Choices &choices) {
+    varyBy(field, [&](const Schedule &) { return choices; });
+  };
 
-  bool isCpu = target.getKind() == DeviceKind::Cpu;
-  bool isWgmma = product.unit == MatmulUnit::Wgmma;
-  vary("splits",
-       product.isDense && !isCpu ? Choices{1, 2, 4, 7, 8, 14, 16} : Choices{1});
-  vary("consumers", isWgmma ? Choices{1, 2} : Choices{1});
-  vary("depth", isWgmma ? Choices{64, 128, 256} : Choices{1});
-  vary("stages", {1});
-  if (!isWgmma) {
-    // Six rows of accumulators fill the vector registers: four wide of the 32
-    // that AVX-512 has, and two wide of 16. `columns` fixes the weights'
-    // layout, so it is the same at every token count.
-    int64_t lanes = target.getVectorBits() / 32;
-    vary("columns", {isCpu ? lanes * (lanes == 16 ? 4 : 2) : 128});
-    vary("step", {isCpu ? 6 : 8});
+  if (cpu::runs(product.unit)) {
+    bool isAmx = product.unit == MatmulUnit::Amx;
+    vary("rows", {96});
+    vary("step", {isAmx ? 2 * cpu::kTileRows : 6});
+    vary("columns", {chooseCpuColumns(product, target)});
+    vary("depth", {product.unit == MatmulUnit::Simd ? 256 : 512});
     return candidates;
   }
+  if (product.isDense)
+    vary("splits", {1, 2, 4, 7, 8, 14, 16});
+  if (product.unit == MatmulUnit::Fma) {
+    // `columns` fixes the weights' layout, so it is the same at every count.
+    vary("rows", {8});
+    vary("columns", {128});
+    vary("step", {8});
+    return candidates;
+  }
+  vary("teams", {1, 2});
+  vary("consumers", {1, 2});
+  vary("blocks", {1, 2});
+  vary("depth", {64, 128, 256});
+  varyBy("rows", [](const Schedule &s) {
+    Choices rows{8, 16, 32, 48, 64, 96, 128, 144, 160, 176, 192};
+    for (int64_t &count : rows)
+      count *= s.blocks;
+    return rows;
+  });
   vary("columns", {64, 128, 256});
-  vary("step", {rows % 16 != 0 ? 8 : rows > 192 && rows % 32 == 0 ? 32 : 16});
-  if (!forced.contains("stages"))
-    for (Schedule &schedule : candidates)
-      schedule.stages = chooseStages(schedule);
+  varyBy("step", [](const Schedule &s) {
+    return Choices{s.blocks > 0 && s.rows % (16 * s.blocks) == 0 ? 16 : 8};
+  });
+  vary("stages", {2});
   return candidates;
+}
+
+/// Sets the fields of a valid wgmma schedule that follow from the others.
+/// Returns whether its ring is as deep as those that the cost model knows.
+static bool complete(Schedule &schedule, const Product &product,
+                     CostModel &model, const ForcedFields &forced) {
+  double waves = model.estimateWaves(schedule);
+  if (!forced.contains("evict"))
+    schedule.evict = model.shouldEvictWeights(schedule);
+  // A single token's items are all alike.
+  constexpr double kWavesForQueue = 2.5;
+  if (!forced.contains("queue"))
+    schedule.queue =
+        !product.isDense && product.numTokens > 1 && waves > kWavesForQueue;
+  if (forced.contains("stages"))
+    return true;
+
+  // As many stages as fit, but no more than a block will fill: a small kernel
+  // lets the next one start beside it.
+  constexpr int64_t kMaxStages = 24;
+  auto wanted = static_cast<int64_t>(std::ceil(waves)) *
+                getSplitDepth(schedule, product.depth) / schedule.depth;
+  schedule.stages =
+      product.isDense ? std::clamp<int64_t>(wanted, 2, kMaxStages) : kMaxStages;
+  // A single token's routing is repeated in each block, in what is left.
+  int64_t room = hopper::kMaxSharedBytes - (product.numTokens == 1 ? 4096 : 0);
+  while (schedule.stages > 2 &&
+         hopper::getSharedLayout(schedule).totalBytes > room)
+    --schedule.stages;
+  return schedule.stages >=
+         std::min<int64_t>(wanted,
+                           schedule.depth > hopper::kBlockDepth ? 4 : 3);
 }
 
 static std::string findViolation(const Product &product,
@@ -87,78 +147,45 @@ static std::string findViolation(const Product &product,
   std::string violation = schedule.findViolation();
   if (!violation.empty())
     return violation;
-  int64_t splitDepth =
-      getSplitDepth(schedule.toAttr(target.getContext()), product.depth);
-  if ((schedule.splits - 1) * splitDepth >= product.depth)
+  if (product.isDense && schedule.queue)
+    return "expected a queue only for routed experts";
+  if ((schedule.splits - 1) * getSplitDepth(schedule, product.depth) >=
+      product.depth)
     return "expected each split to get part of the depth " +
            std::to_string(product.depth);
-  int64_t unit = target.getKind() == DeviceKind::Cpu ? 1 : 32;
-  if (schedule.columns % (unit * product.numProjections) != 0)
-    return "expected columns to be a multiple of " +
-           std::to_string(unit * product.numProjections);
+  int64_t unit = cpu::runs(product.unit)
+                     ? cpu::getPanelRows(product.unit, target.getVectorBits())
+                     : 32 * product.numProjections;
+  if (schedule.columns % unit != 0)
+    return "expected columns to be a multiple of " + std::to_string(unit);
   return {};
 }
 
-static FailureOr<Choices> listRows(ArrayRef<FusedGemmOp> products,
-                                   TargetAttr target,
-                                   const Overrides &overrides) {
-  SetVector<int64_t> forced;
-  bool anyWgmma = false;
-  for (FusedGemmOp op : products) {
-    if (int64_t rows = overrides.lookup(op.getLabel()).lookup("rows"))
-      forced.insert(rows);
-    anyWgmma |= describe(op, 1, target).unit == MatmulUnit::Wgmma;
+LogicalResult moe::chooseSchedule(FusedGemmOp op, int64_t numTokens,
+                                  TargetAttr target,
+                                  const ForcedFields &forced) {
+  Product product = describe(op, numTokens, target);
+  CostModel model(product, target);
+  std::optional<Schedule> best;
+  // A shallow ring is the last resort.
+  std::pair<bool, double> bestCost;
+  std::string violation;
+  for (Schedule &schedule : listCandidates(product, target, forced)) {
+    std::string broken = findViolation(product, schedule, target);
+    // The first candidate is the plainest, so its fault is the forced fields'.
+    if (violation.empty())
+      violation = broken;
+    if (!broken.empty())
+      continue;
+    bool isDeep = product.unit != MatmulUnit::Wgmma ||
+                  complete(schedule, product, model, forced);
+    std::pair cost(!isDeep, model.estimateMicroseconds(schedule));
+    if ((!best || cost < bestCost) && schedule.findViolation().empty())
+      std::tie(bestCost, best) = std::pair(cost, schedule);
   }
-  if (forced.size() > 1)
-    return emitError(products[0]->getLoc(),
-                     "cannot force different rows on the products of one plan");
-  if (!forced.empty())
-    return Choices{forced.front()};
-  if (anyWgmma)
-    return Choices{8, 16, 32, 48, 64, 96, 128, 144, 160, 176, 192, 256};
-  return Choices{target.getKind() == DeviceKind::Cpu ? 96 : 8};
-}
-
-LogicalResult moe::scheduleTogether(ArrayRef<FusedGemmOp> products,
-                                    int64_t numTokens, TargetAttr target,
-                                    const Overrides &overrides) {
-  constexpr double kNever = std::numeric_limits<double>::infinity();
-  FailureOr<Choices> rowChoices = listRows(products, target, overrides);
-  if (failed(rowChoices))
-    return failure();
-
-  double bestTotal = kNever;
-  SmallVector<Schedule> best;
-  std::string obstacle;
-  for (int64_t rows : *rowChoices) {
-    double total = 0;
-    SmallVector<Schedule> chosen(products.size());
-    for (auto [constOp, choice] : llvm::zip(products, chosen)) {
-      FusedGemmOp op = constOp;
-      Product product = describe(op, numTokens, target);
-      double bestTime = kNever;
-      std::string violation;
-      for (const Schedule &schedule : listCandidates(
-               product, rows, target, overrides.lookup(op.getLabel()))) {
-        violation = findViolation(product, schedule, target);
-        double time = violation.empty()
-                          ? estimateTime(product, schedule, target)
-                          : kNever;
-        if (time < bestTime)
-          std::tie(bestTime, choice) = std::pair(time, schedule);
-      }
-      if (bestTime == kNever && obstacle.empty())
-        obstacle = op.getLabel() + ": " + violation;
-      total += bestTime;
-    }
-    if (total < bestTotal)
-      std::tie(bestTotal, best) = std::pair(total, chosen);
-  }
-  if (best.empty())
-    return emitError(products[0]->getLoc(),
-                     "no schedule has the forced fields for ")
-           << obstacle;
-  for (auto [op, schedule] : llvm::zip(products, best))
-    FusedGemmOp(op).setScheduleAttr(schedule.toAttr(target.getContext()));
+  if (!best)
+    return emitError(op.getLoc(), "no schedule has the forced fields for ")
+           << op.getLabel() << ": " << violation;
+  op.setScheduleAttr(best->toAttr(target.getContext()));
   return success();
 }

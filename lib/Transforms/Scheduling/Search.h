@@ -7,11 +7,9 @@
 
 namespace mlir::moe {
 
-/// Gives `products` their cheapest schedules for `numTokens` tokens. They get
-/// the same `rows`, as the products of one plan share its work list.
-LogicalResult scheduleTogether(ArrayRef<FusedGemmOp> products,
-                               int64_t numTokens, TargetAttr target,
-                               const Overrides &overrides);
+/// Gives `op` its cheapest schedule for `numTokens` tokens.
+LogicalResult chooseSchedule(FusedGemmOp op, int64_t numTokens,
+                             TargetAttr target, const ForcedFields &forced);
 
 } // namespace mlir::moe
 

@@ -1,0 +1,179 @@
+//===- Blocking.cpp - Products in blocks that fit a CPU's cache -----------===//
+//
+//   sums = 0
+//   for each block of `depth` values of K:
+//     copy the block of each row, gathered, into the unit's type
+//     for each panel of the item's columns:
+//       for each `step` rows: sums += rows * panel, and prefetch the next panel
+//   for each row: body(row, sums[row])
+//
+// Each sum is added to in the order of K, whatever the schedule.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Codegen/Cpu/Blocking.h"
+
+#include "Codegen/Builder/Memory.h"
+#include "Codegen/Cpu/MicroKernels.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+using namespace mlir::moe::cpu;
+
+constexpr int64_t kLineBytes = 64;
+
+namespace {
+class Blocking {
+public:
+  explicit Blocking(tile::MatmulOp op);
+  void emit();
+
+private:
+  void copyRows(Val k, Val end);
+  Value getWeights(Val panel, Val k);
+  void multiplyPanel(Val panel, Val k, Val end, Value nextWeights);
+  void emitBody(Val row);
+
+  TileBuilder b;
+  tile::MatmulOp op;
+  Schedule schedule;
+  std::unique_ptr<MicroKernel> kernel;
+  /// The weight rows of a panel, and those of one projection in it.
+  int64_t panelRows;
+  int64_t run;
+  Val firstPanel;
+  Val numRows;
+  /// `numRows`, rounded up to what the unit multiplies.
+  Val paddedRows;
+  /// `[row][depth]` and `[row][projection][column]`. The extra line in a row
+  /// spreads the rows over the cache's sets.
+  int64_t rowBytes;
+  int64_t sumRowBytes;
+  Value rows;
+  Value sums;
+};
+} // namespace
+
+Blocking::Blocking(tile::MatmulOp op)
+    : b(op), op(op), schedule(Schedule::from(op.getSchedule())),
+      kernel(MicroKernel::create(b, op)),
+      panelRows(op.getWeights().getType().getDimSize(3)),
+      run(panelRows / op.getNumProjections()),
+      firstPanel(b.wrap(op.getColumn()) / run),
+      numRows(b.wrap(op.getNumRows())),
+      paddedRows(ceilDiv(numRows, kernel->getRowUnit()) * kernel->getRowUnit()),
+      rowBytes(schedule.depth * kernel->getRowType().getIntOrFloatBitWidth() /
+                   8 +
+               kLineBytes),
+      sumRowBytes(schedule.columns * 4 + kLineBytes),
+      rows(allocateLocal(b, schedule.rows * rowBytes)),
+      sums(allocateLocal(b, schedule.rows * sumRowBytes)) {}
+
+void Blocking::copyRows(Val k, Val end) {
+  Type type = kernel->getRowType();
+  b.loop(b.i32(0), numRows, b.i32(1), [&](Val row) {
+    Val source = b.wrap(op.getFirstRow()) + row;
+    if (op.getRowSources())
+      source = b.load(op.getRowSources(), {source});
+    b.loop(k, end, b.i32(kDepthUnit), [&](Val at) {
+      Val values = b.load(op.getInput(), {source, at}, kDepthUnit);
+      // LLVM cancels this against the load's widening.
+      if (!type.isF32())
+        values = b.cast<arith::TruncIOp>(
+            b.cast<arith::BitcastOp>(values, b.getI32Type()) >> 16, type);
+      Val offset =
+          row * rowBytes + (at - k) * (type.getIntOrFloatBitWidth() / 8);
+      LLVM::StoreOp::create(b, values, addBytes(b, rows, offset), kLineBytes);
+    });
+  });
+}
+
+Value Blocking::getWeights(Val panel, Val k) {
+  Vals indices{b.wrap(op.getSlot()), firstPanel + panel,
+               k / op.getBlockDepth()};
+  indices.resize(op.getWeights().getType().getRank(), b.i32(0));
+  return getElementAddress(b, op.getWeights(),
+                           getElementOffset(b, op.getWeights(), indices));
+}
+
+void Blocking::multiplyPanel(Val panel, Val k, Val end, Value nextWeights) {
+  // Each pass over the rows fetches its share of the next weights, so that
+  // memory is busy all the time.
+  constexpr int64_t kWhole = 256;
+  auto widen = [&](Val value) {
+    return b.cast<arith::ExtUIOp>(value, b.getI64Type());
+  };
+  int64_t blockBytes =
+      schedule.depth * panelRows * getElementBytes(op.getWeights());
+
+  Val row = b.i32(0);
+  for (int64_t size = schedule.step; size >= kernel->getRowUnit();
+       size = static_cast<int64_t>(llvm::bit_floor<uint64_t>(size - 1))) {
+    Val stop = paddedRows - (paddedRows - row) % size;
+    b.loop(row, stop, b.i32(size), [&](Val first) {
+      Value corner = addBytes(b, sums, first * sumRowBytes + panel * (run * 4));
+      auto getSums = [&](int64_t row, int64_t column) {
+        int64_t inRow = column / run * op.getNumColumns() + column % run;
+        return addBytes(b, corner, b.i64(row * sumRowBytes + inRow * 4));
+      };
+      Value start =
+          addBytes(b, nextWeights, widen(first * blockBytes / paddedRows));
+      Val share = widen(ceilDiv(b.i32(size * kWhole), paddedRows));
+      auto prefetch = [&](Val before, int64_t bytes) {
+        for (int64_t line = 0; line < bytes; line += kLineBytes)
+          LLVM::Prefetch::create(
+              b, addBytes(b, start, (before + line) * share / kWhole),
+              /*rw=*/0, /*hint=*/2, /*cache=*/1);
+      };
+      kernel->addProducts({size, addBytes(b, rows, first * rowBytes), rowBytes,
+                           getWeights(panel, k), end - k, getSums, sumRowBytes,
+                           prefetch});
+    });
+    row = stop;
+  }
+}
+
+void Blocking::emitBody(Val row) {
+  IRMapping mapping;
+  Block *body = op.getBody();
+  mapping.map(body->getArgument(0), (b.wrap(op.getFirstRow()) + row).get());
+  for (int64_t i = 0; i < op.getNumProjections(); ++i) {
+    Value products = body->getArgument(1 + i);
+    Value address =
+        addBytes(b, sums, row * sumRowBytes + i * op.getNumColumns() * 4);
+    mapping.map(products,
+                b.make<LLVM::LoadOp>(products.getType(), address, 4).get());
+  }
+  for (Operation &inner : *body)
+    b.clone(inner, mapping);
+}
+
+void Blocking::emit() {
+  LLVM::MemsetOp::create(b, sums, b.constant(b.getI8Type(), 0),
+                         paddedRows * sumRowBytes, /*isVolatile=*/false);
+  Val numPanels =
+      min(b.i32(op.getWeights().getType().getDimSize(1)) - firstPanel,
+          schedule.columns / panelRows);
+  Val begin = b.wrap(op.getSplit()) * op.getSplitDepth();
+  Val splitEnd = min(begin + op.getSplitDepth(), op.getDepth());
+  kernel->begin();
+  b.loop(begin, splitEnd, b.i32(schedule.depth), [&](Val k) {
+    Val end = min(k + schedule.depth, splitEnd);
+    copyRows(k, end);
+    b.loop(b.i32(0), numPanels, b.i32(1), [&](Val panel) {
+      Val isLast = panel == numPanels - 1;
+      multiplyPanel(panel, k, end,
+                    getWeights(select(isLast, b.i32(0), panel + 1),
+                               select(isLast, end, k)));
+    });
+  });
+  kernel->end();
+  b.loop(b.i32(0), numRows, b.i32(1), [&](Val row) { emitBody(row); });
+}
+
+void cpu::lowerMatmul(tile::MatmulOp op) {
+  Blocking(op).emit();
+  op.erase();
+}

@@ -1,0 +1,16 @@
+//===- Blocking.h - Products in blocks that fit a CPU's cache ---*- C++ -*-===//
+
+#ifndef CODEGEN_CPU_BLOCKING_H
+#define CODEGEN_CPU_BLOCKING_H
+
+#include "MoeDialect/Tile/Tile.h"
+
+namespace mlir::moe::cpu {
+
+/// Replaces a product of an outlined kernel with loops. Tile ops remain for
+/// reading its rows, and in its body.
+void lowerMatmul(tile::MatmulOp op);
+
+} // namespace mlir::moe::cpu
+
+#endif // CODEGEN_CPU_BLOCKING_H

@@ -1,0 +1,221 @@
+//===- MicroKernels.cpp - Sums that stay in a CPU's registers -------------===//
+
+#include "Codegen/Cpu/MicroKernels.h"
+
+#include "Codegen/Builder/Memory.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+using namespace mlir::moe::cpu;
+
+Value cpu::allocateLocal(KernelBuilder &b, int64_t bytes) {
+  OpBuilder::InsertionGuard guard(b);
+  Operation *parent = b.getBlock()->getParentOp();
+  auto function = dyn_cast<LLVM::LLVMFuncOp>(parent);
+  b.setInsertionPointToStart(
+      &(function ? function : parent->getParentOfType<LLVM::LLVMFuncOp>())
+           .front());
+  return LLVM::AllocaOp::create(b, LLVM::LLVMPointerType::get(b.getContext()),
+                                b.getI8Type(), b.i64(bytes), /*alignment=*/64);
+}
+
+static void callIntrinsic(KernelBuilder &b, StringRef name,
+                          ValueRange arguments) {
+  LLVM::CallIntrinsicOp::create(b, b.getStringAttr(name), arguments);
+}
+
+namespace {
+
+/// Each sum is a lane of a vector register.
+class VectorKernel : public MicroKernel {
+public:
+  VectorKernel(TileBuilder &b, tile::MatmulOp op)
+      : b(b), element(op.getWeights().getType().getElementType()),
+        panelRows(op.getWeights().getType().getDimSize(3)),
+        lanes(std::min<int64_t>(panelRows / 2, 16)),
+        blockDepth(op.getBlockDepth()),
+        usesDot(op.getSchedule().getUnit() == MatmulUnit::Dot) {}
+
+  Type getRowType() const override {
+    return usesDot ? Type(b.getI16Type()) : b.getF32Type();
+  }
+  void addProducts(const MicroTile &tile) override;
+
+private:
+  Val load(Type type, int64_t length, Value address) {
+    return b.make<LLVM::LoadOp>(b.getTypeOf(type, length), address,
+                                /*alignment=*/2);
+  }
+  Val loadWeights(Value address, int64_t inBlock);
+  Val multiplyAdd(Val value, Val weights, Val sum);
+
+  TileBuilder &b;
+  Type element;
+  int64_t panelRows;
+  int64_t lanes;
+  int64_t blockDepth;
+  bool usesDot;
+};
+
+/// Tiles 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the weights.
+class AmxKernel : public MicroKernel {
+public:
+  explicit AmxKernel(TileBuilder &b) : b(b) {}
+
+  Type getRowType() const override { return b.getI16Type(); }
+  int64_t getRowUnit() const override { return kTileRows; }
+  void begin() override;
+  void end() override { callIntrinsic(b, "llvm.x86.tilerelease", {}); }
+  void addProducts(const MicroTile &tile) override;
+
+private:
+  static constexpr int64_t kTileRowBytes = 64;
+  static constexpr int64_t kFirstRowTile = 4;
+  static constexpr int64_t kFirstWeightTile = 6;
+
+  Value name(int64_t tile) {
+    return b.constant(b.getI8Type(), static_cast<double>(tile));
+  }
+  void move(StringRef intrinsic, int64_t tile, Value address, int64_t stride) {
+    callIntrinsic(b, intrinsic, {name(tile), address, b.i64(stride).get()});
+  }
+
+  TileBuilder &b;
+};
+
+} // namespace
+
+/// A lane has a pair of bf16, which are the upper halves of two f32.
+Val VectorKernel::loadWeights(Value address, int64_t inBlock) {
+  if (element.isF32())
+    return load(element, lanes, address);
+  if (element.isF16())
+    return b.cast<arith::ExtFOp>(load(element, lanes, address), b.getF32Type());
+  Val pairs = load(b.getI32Type(), lanes, address);
+  if (usesDot)
+    return pairs;
+  return b.cast<arith::BitcastOp>(
+      inBlock == 0 ? pairs << 16 : pairs & -(1 << 16), b.getF32Type());
+}
+
+Val VectorKernel::multiplyAdd(Val value, Val weights, Val sum) {
+  if (!usesDot)
+    return fma(value, weights, sum);
+  auto toHalves = [&](Val pairs) -> Value {
+    return b.make<LLVM::BitcastOp>(b.getTypeOf(element, 2 * lanes),
+                                   b.splat(pairs, lanes));
+  };
+  return b.wrap(LLVM::CallIntrinsicOp::create(
+                    b, sum.getType(),
+                    b.getStringAttr("llvm.x86.avx512bf16.dpbf16ps.512"),
+                    ValueRange{sum.get(), toHalves(value), toHalves(weights)})
+                    .getResult(0));
+}
+
+void VectorKernel::addProducts(const MicroTile &tile) {
+  int64_t elementBytes = element.getIntOrFloatBitWidth() / 8;
+  int64_t numVectors = panelRows / lanes;
+  SmallVector<Value> addresses;
+  Vals sums;
+  for (int64_t row = 0; row < tile.numRows; ++row) {
+    for (int64_t column = 0; column < panelRows; column += lanes) {
+      addresses.push_back(tile.sums(row, column));
+      sums.push_back(load(b.getF32Type(), lanes, addresses.back()));
+    }
+  }
+
+  auto addBlock = [&](Val k, ArrayRef<Val> before) {
+    Val offset = k * (panelRows * elementBytes);
+    tile.prefetch(offset, blockDepth * panelRows * elementBytes);
+    Value block = addBytes(b, tile.weights, offset);
+    Value values = addBytes(b, tile.rows, k * (usesDot ? 2 : 4));
+    Vals after(before);
+    for (int64_t inBlock = 0; inBlock < (usesDot ? 1 : blockDepth); ++inBlock) {
+      // LLVM would keep the pairs for their second halves, in registers that
+      // the sums need.
+      if (inBlock > 0)
+        LLVM::FenceOp::create(b, LLVM::AtomicOrdering::acquire, "singlethread");
+      Vals weights;
+      for (int64_t i = 0; i < numVectors; ++i)
+        weights.push_back(loadWeights(
+            addBytes(b, block, b.i64(i * lanes * blockDepth * elementBytes)),
+            inBlock));
+      for (int64_t row = 0; row < tile.numRows; ++row) {
+        Val value =
+            load(usesDot ? b.getI32Type() : getRowType(), 0,
+                 addBytes(b, values, b.i64(row * tile.rowBytes + 4 * inBlock)));
+        for (int64_t i = 0; i < numVectors; ++i) {
+          Val &sum = after[row * numVectors + i];
+          sum = multiplyAdd(value, weights[i], sum);
+        }
+      }
+    }
+    return after;
+  };
+  sums = b.loop(b.i64(0), b.cast<arith::ExtUIOp>(tile.depth, b.getI64Type()),
+                b.i64(blockDepth), sums, addBlock);
+  for (auto [sum, address] : llvm::zip(sums, addresses))
+    LLVM::StoreOp::create(b, sum, address, /*alignment=*/4);
+}
+
+void AmxKernel::begin() {
+  // Palette 1, then each tile's bytes in a row as 16 bits, and its rows.
+  constexpr int kNumTiles = 8;
+  constexpr int kWidthsOffset = 16;
+  constexpr int kHeightsOffset = 48;
+  std::array<int8_t, 64> bytes{1};
+  for (int tile = 0; tile < kNumTiles; ++tile) {
+    bytes[kWidthsOffset + 2 * tile] = kTileRowBytes;
+    bytes[kHeightsOffset + tile] = kTileRows;
+  }
+  auto type = VectorType::get(bytes.size(), b.getI8Type());
+  Value configuration = allocateLocal(b, bytes.size());
+  LLVM::StoreOp::create(b,
+                        b.make<arith::ConstantOp>(DenseElementsAttr::get(
+                            type, ArrayRef<int8_t>(bytes))),
+                        configuration);
+  callIntrinsic(b, "llvm.x86.ldtilecfg", configuration);
+}
+
+void AmxKernel::addProducts(const MicroTile &tile) {
+  constexpr StringLiteral kLoad = "llvm.x86.tileloadd64";
+  /// A pair of depths of the whole panel.
+  constexpr int64_t kPairBytes = 2 * kTileRowBytes;
+  int64_t numRowTiles = tile.numRows / kTileRows;
+  auto moveSums = [&](StringRef intrinsic) {
+    for (int64_t i = 0; i < 2 * numRowTiles; ++i)
+      move(intrinsic, i, tile.sums(i / 2 * kTileRows, i % 2 * kTileRows),
+           tile.sumRowBytes);
+  };
+  moveSums(kLoad);
+  b.loop(b.i64(0), b.cast<arith::ExtUIOp>(tile.depth, b.getI64Type()),
+         b.i64(kDepthUnit), [&](Val k) {
+           Val offset = k * (kPairBytes / 2);
+           tile.prefetch(offset, kTileRows * kPairBytes);
+           for (int64_t i = 0; i < 2 * numRowTiles; ++i) {
+             int64_t row = i / 2;
+             int64_t column = i % 2;
+             if (column == 0)
+               move(kLoad, kFirstRowTile + row,
+                    addBytes(b, tile.rows,
+                             k * 2 + row * kTileRows * tile.rowBytes),
+                    tile.rowBytes);
+             if (row == 0)
+               move(kLoad, kFirstWeightTile + column,
+                    addBytes(b, tile.weights, offset + column * kTileRowBytes),
+                    kPairBytes);
+             callIntrinsic(b, "llvm.x86.tdpbf16ps",
+                           {name(i), name(kFirstRowTile + row),
+                            name(kFirstWeightTile + column)});
+           }
+         });
+  moveSums("llvm.x86.tilestored64");
+}
+
+std::unique_ptr<MicroKernel> MicroKernel::create(TileBuilder &b,
+                                                 tile::MatmulOp op) {
+  if (op.getSchedule().getUnit() == MatmulUnit::Amx)
+    return std::make_unique<AmxKernel>(b);
+  return std::make_unique<VectorKernel>(b, op);
+}

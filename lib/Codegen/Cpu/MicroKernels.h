@@ -1,0 +1,50 @@
+//===- MicroKernels.h - Sums that stay in a CPU's registers -----*- C++ -*-===//
+
+#ifndef CODEGEN_CPU_MICROKERNELS_H
+#define CODEGEN_CPU_MICROKERNELS_H
+
+#include "Codegen/Builder/TileBuilder.h"
+
+namespace mlir::moe::cpu {
+
+/// A few rows times one panel of weights, over a range of K.
+struct MicroTile {
+  int64_t numRows;
+  /// Neighbouring rows of the type `MicroKernel::getRowType`, zero past K's
+  /// end.
+  Value rows;
+  int64_t rowBytes;
+  /// The packed weights at the range's start, and the range's length.
+  Value weights;
+  Val depth;
+  /// The address of the f32 sums of a row, from one of the panel's columns on.
+  function_ref<Value(int64_t row, int64_t column)> sums;
+  int64_t sumRowBytes;
+  /// Called for each `bytes` of weights, with how many came before.
+  function_ref<void(Val before, int64_t bytes)> prefetch;
+};
+
+/// The innermost loop, for one unit.
+class MicroKernel {
+public:
+  static std::unique_ptr<MicroKernel> create(TileBuilder &b, tile::MatmulOp op);
+  virtual ~MicroKernel() = default;
+
+  /// f32, or i16 for the bits of a bf16.
+  virtual Type getRowType() const = 0;
+  /// `numRows` must be a multiple of this. Rows that do not exist may hold
+  /// anything.
+  virtual int64_t getRowUnit() const { return 1; }
+
+  /// Comes before and after an item's calls of `addProducts`.
+  virtual void begin() {}
+  virtual void end() {}
+  virtual void addProducts(const MicroTile &tile) = 0;
+};
+
+/// Memory on the stack of the function that `b` is in.
+Value allocateLocal(KernelBuilder &b, int64_t bytes);
+
+} // namespace mlir::moe::cpu
+
+#endif // CODEGEN_CPU_MICROKERNELS_H

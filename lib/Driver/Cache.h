@@ -1,0 +1,34 @@
+//===- Cache.h - Compiled layers on disk ------------------------*- C++ -*-===//
+//
+// An entry is written whole and then renamed, and carries a checksum. So any
+// number of processes may share a folder without locks, and a damaged entry is
+// only a miss. The key covers the compiler's own build, so the format of an
+// entry needs no version.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DRIVER_CACHE_H
+#define DRIVER_CACHE_H
+
+#include "Driver/Backends.h"
+
+namespace mlir::moe {
+
+/// The place in `options.cacheFolder` for one layer, compiled in one way.
+class CacheEntry {
+public:
+  CacheEntry(ModuleOp layer, const CompileOptions &options);
+
+  std::optional<Artifact> read() const;
+  /// Also removes old entries, now and then.
+  moert::Status write(const Artifact &artifact) const;
+
+private:
+  std::string folder;
+  /// Empty if this build of the compiler cannot be told from others.
+  std::string path;
+};
+
+} // namespace mlir::moe
+
+#endif // DRIVER_CACHE_H
