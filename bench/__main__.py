@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from bench import chart, fetch, options, results, scores, tables
+from bench import chart, fetch, options, results, scores, sweep, tables
 from bench.errors import BenchError
 from bench.suites import OURS
 
@@ -50,6 +50,9 @@ def main() -> None:
     try:
         if isinstance(command, options.Run):
             _run(command)
+        elif isinstance(command, options.Sweep):
+            command.json.parent.mkdir(parents=True, exist_ok=True)
+            print(sweep.render(sweep.measure(command.moe_run, command.suite, command.json)), end="")
         elif isinstance(command, options.Report):
             _report(command)
         else:

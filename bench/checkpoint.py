@@ -6,11 +6,9 @@ import struct
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from bench.suites import Shape
 from bench.workload import DTYPE, Workload
 
 _BLOCK = "model.layers.0.mlp."
@@ -18,20 +16,6 @@ _BLOCK = "model.layers.0.mlp."
 _SHARDS = 8
 _STAGING_ELEMENTS = 4 << 20
 _MEMORY_FOLDER = Path("/dev/shm")
-
-
-def make_config(shape: Shape) -> dict[str, Any]:
-    return {
-        "model_type": "qwen3_moe",
-        "dtype": "bfloat16",
-        "num_hidden_layers": 1,
-        "hidden_act": "silu",
-        "hidden_size": shape.hidden,
-        "moe_intermediate_size": shape.width,
-        "num_experts": shape.experts,
-        "num_experts_per_tok": shape.top_k,
-        "norm_topk_prob": True,
-    }
 
 
 def make_folder(workload: Workload) -> "tempfile.TemporaryDirectory[str]":
@@ -73,7 +57,7 @@ def write_model(workload: Workload, folder: Path) -> None:
     with ThreadPoolExecutor(_SHARDS) as threads:
         list(threads.map(write_shard, set(files.values())))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    (folder / "config.json").write_text(json.dumps(make_config(workload.shape)))
+    (folder / "config.json").write_text(json.dumps(workload.shape.config()))
 
 
 def write_pool(workload: Workload, path: Path) -> None:

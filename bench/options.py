@@ -28,6 +28,13 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Sweep:
+    suite: Suite
+    moe_run: Path
+    json: Path
+
+
+@dataclass(frozen=True)
 class Fetch:
     pass
 
@@ -50,17 +57,7 @@ def _parse_shape(text: str) -> Shape:
     return Shape(f"{hidden},{width},{experts},{top_k}", hidden, width, experts, top_k)
 
 
-def _make_run_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python3 -m bench",
-        usage="%(prog)s [options] [-- MOE-RUN-OPTIONS]\n"
-        "       %(prog)s fetch\n"
-        "       %(prog)s report JSON [--chart SVG]",
-        description="Times moe-run beside hand-written kernels, and prints Markdown tables.",
-    )
-    parser.add_argument(
-        "--suite", action="append", choices=SUITES, help="may be repeated (default: grid)"
-    )
+def _add_common_options(parser: argparse.ArgumentParser, results: str) -> None:
     parser.add_argument(
         "--shape",
         action="append",
@@ -70,8 +67,6 @@ def _make_run_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--tokens", type=_parse_counts, metavar="N,...", help="in place of the suites' counts"
     )
-    everyone = ", ".join([OURS, *PEERS["cuda"], *PEERS["cpu"]])
-    parser.add_argument("--contenders", metavar="NAME,...", help=f"{everyone} (default: all)")
     parser.add_argument(
         "--moe-run",
         type=Path,
@@ -82,10 +77,32 @@ def _make_run_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--json",
         type=Path,
-        default=_ROOT / "build/bench.json",
+        default=_ROOT / "build" / results,
         metavar="FILE",
-        help="where the results go (default: build/bench.json)",
+        help=f"where the results go (default: build/{results})",
     )
+
+
+def _narrow(suite: Suite, options: argparse.Namespace) -> Suite:
+    shapes = tuple(dict.fromkeys(options.shape or suite.shapes))
+    return replace(suite, shapes=shapes, tokens=tuple(sorted(set(options.tokens or suite.tokens))))
+
+
+def _make_run_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python3 -m bench",
+        usage="%(prog)s [options] [-- MOE-RUN-OPTIONS]\n"
+        "       %(prog)s fetch\n"
+        "       %(prog)s sweep [options]\n"
+        "       %(prog)s report JSON [--chart SVG]",
+        description="Times moe-run beside hand-written kernels, and prints Markdown tables.",
+    )
+    parser.add_argument(
+        "--suite", action="append", choices=SUITES, help="may be repeated (default: grid)"
+    )
+    _add_common_options(parser, "bench.json")
+    everyone = ", ".join([OURS, *PEERS["cuda"], *PEERS["cpu"]])
+    parser.add_argument("--contenders", metavar="NAME,...", help=f"{everyone} (default: all)")
     return parser
 
 
@@ -98,13 +115,9 @@ def _parse_run(arguments: list[str]) -> Run:
         if argument.startswith("-") and argument.lstrip("-").split("=")[0] in _RESERVED:
             parser.error(f"the benchmark cannot pass {argument} to moe-run")
 
-    suites = [SUITES[name] for name in dict.fromkeys(options.suite or ["grid"])]
+    suites = [_narrow(SUITES[name], options) for name in dict.fromkeys(options.suite or ["grid"])]
     if len({suite.device for suite in suites}) > 1:
         parser.error("the cpu suite cannot share a run with suites for the GPU")
-    if options.shape:
-        suites = [replace(suite, shapes=tuple(dict.fromkeys(options.shape))) for suite in suites]
-    if options.tokens:
-        suites = [replace(suite, tokens=tuple(sorted(set(options.tokens)))) for suite in suites]
 
     known = [OURS, *PEERS[suites[0].device]]
     wanted = known if options.contenders is None else options.contenders.split(",")
@@ -117,7 +130,15 @@ def _parse_run(arguments: list[str]) -> Run:
     return Run(suites, contenders, options.moe_run.absolute(), extra, options.json, arguments)
 
 
-def parse(arguments: list[str]) -> Run | Report | Fetch:
+def parse(arguments: list[str]) -> Run | Report | Sweep | Fetch:
+    if arguments[:1] == ["sweep"]:
+        parser = argparse.ArgumentParser(
+            prog="python3 -m bench sweep",
+            description="Compares the cost model's schedules with forced ones, on the grid.",
+        )
+        _add_common_options(parser, "sweep.json")
+        options = parser.parse_args(arguments[1:])
+        return Sweep(_narrow(SUITES["grid"], options), options.moe_run.absolute(), options.json)
     if arguments[:1] == ["fetch"]:
         argparse.ArgumentParser(
             prog="python3 -m bench fetch", description="Downloads the peers into .peers/."

@@ -28,6 +28,19 @@ class Shape:
     def expert_parameters(self) -> int:
         return 3 * self.hidden * self.width
 
+    def config(self) -> dict[str, object]:
+        return {
+            "model_type": "qwen3_moe",
+            "dtype": "bfloat16",
+            "num_hidden_layers": 1,
+            "hidden_act": "silu",
+            "hidden_size": self.hidden,
+            "moe_intermediate_size": self.width,
+            "num_experts": self.experts,
+            "num_experts_per_tok": self.top_k,
+            "norm_topk_prob": True,
+        }
+
 
 @dataclass(frozen=True)
 class Suite:

@@ -4,7 +4,6 @@ import torch
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-from bench.checkpoint import make_config
 from bench.peers import Stages, Step
 from bench.workload import Batch, Workload
 
@@ -33,7 +32,7 @@ class SparseBlock:
         }
 
     def _make_block(self, type_name: str, implementation: str) -> torch.nn.Module:
-        config = Qwen3MoeConfig.from_dict(make_config(self._shape))
+        config = Qwen3MoeConfig.from_dict(self._shape.config())
         config._experts_implementation = implementation
         with torch.device("meta"):
             block = Qwen3MoeSparseMoeBlock(config)

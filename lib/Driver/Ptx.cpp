@@ -65,7 +65,8 @@ static std::string assemble(StringRef ptx) {
   return cubin ? (*cubin)->getBuffer().str() : std::string();
 }
 
-/// Moves the kernels into at most `count` modules of about the same size.
+/// Moves the kernels into at most `count` modules that take about equally long
+/// to assemble. That time grows with the square of a kernel's size.
 static SmallVector<OwningOpRef<ModuleOp>> takeKernels(ModuleOp lowered,
                                                       size_t count) {
   SmallVector<std::pair<size_t, Operation *>> kernels;
@@ -96,7 +97,7 @@ static SmallVector<OwningOpRef<ModuleOp>> takeKernels(ModuleOp lowered,
   }
   for (auto [size, kernel] : kernels) {
     size_t *smallest = llvm::min_element(sizes);
-    *smallest += size;
+    *smallest += size * size;
     Block *body = parts[smallest - sizes.begin()]->getBody();
     kernel->moveBefore(body, body->end());
   }

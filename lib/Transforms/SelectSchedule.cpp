@@ -12,22 +12,30 @@ namespace mlir::moe {
 using namespace mlir;
 using namespace mlir::moe;
 
-static LogicalResult scheduleFunction(func::FuncOp function, int64_t numTokens,
-                                      TargetAttr target,
-                                      const Overrides &overrides) {
-  for (FusedGemmOp op : function.getOps<FusedGemmOp>())
-    if (failed(chooseSchedule(op, numTokens, target,
-                              overrides.lookup(op.getLabel()))))
-      return failure();
-  return success();
-}
+namespace {
+/// Schedules the variants of one layer.
+struct Scheduler {
+  TargetAttr target;
+  Overrides overrides;
+  llvm::StringMap<KnownSchedules> known{};
+
+  LogicalResult schedule(func::FuncOp function, int64_t numTokens) {
+    for (FusedGemmOp op : function.getOps<FusedGemmOp>())
+      if (failed(chooseSchedule(op, numTokens, target,
+                                overrides.lookup(op.getLabel()),
+                                known[op.getLabel()])))
+        return failure();
+    return success();
+  }
+};
+} // namespace
 
 /// Only the splits of K change the order of a sum, and where they fall depends
 /// on `splits` and `depth`. Fixes both at what suits a middling batch.
 static LogicalResult fixSummationOrder(func::FuncOp layer, TargetAttr target,
                                        Overrides &overrides) {
   constexpr int64_t kMiddlingBatch = 1024;
-  if (failed(scheduleFunction(layer, kMiddlingBatch, target, overrides)))
+  if (failed(Scheduler{target, overrides}.schedule(layer, kMiddlingBatch)))
     return failure();
   for (FusedGemmOp op : layer.getOps<FusedGemmOp>()) {
     ForcedFields &forced = overrides[op.getLabel()];
@@ -50,7 +58,7 @@ struct SelectSchedule : moe::impl::MoeSelectScheduleBase<SelectSchedule> {
 private:
   LogicalResult run();
   TargetAttr makeTarget();
-  SmallVector<int64_t> listBounds(int64_t limit, TargetAttr device);
+  bool isWanted(int64_t below, int64_t bound);
 };
 } // namespace
 
@@ -77,20 +85,19 @@ TargetAttr SelectSchedule::makeTarget() {
 
 /// On a GPU a variant serves token counts within a factor of two. A CPU's
 /// schedules do not depend on the count.
-SmallVector<int64_t> SelectSchedule::listBounds(int64_t limit,
-                                                TargetAttr device) {
-  if (device.getKind() == DeviceKind::Cpu)
-    return {limit};
+static SmallVector<int64_t> listBounds(int64_t limit, TargetAttr device) {
   SmallVector<int64_t> bounds;
-  for (int64_t below = 0, bound = 1; below < limit; below = bound, bound *= 2) {
-    auto isServed = [&](int64_t count) {
-      return std::max<int64_t>(count, 1) > below && count <= bound;
-    };
-    if (tokenCounts.empty() || bound >= limit ||
-        llvm::any_of(tokenCounts, isServed))
-      bounds.push_back(std::min(bound, limit));
-  }
+  if (device.getKind() != DeviceKind::Cpu)
+    for (int64_t bound = 1; bound < limit; bound *= 2)
+      bounds.push_back(bound);
+  bounds.push_back(limit);
   return bounds;
+}
+
+bool SelectSchedule::isWanted(int64_t below, int64_t bound) {
+  return tokenCounts.empty() || llvm::any_of(tokenCounts, [&](int64_t count) {
+           return std::max<int64_t>(count, 1) > below && count <= bound;
+         });
 }
 
 LogicalResult SelectSchedule::run() {
@@ -123,13 +130,23 @@ LogicalResult SelectSchedule::run() {
 
   module->setAttr(kTargetAttrName, device);
   SymbolTable symbols(module);
-  for (int64_t bound : listBounds(limit, device)) {
+  Scheduler scheduler{device, overrides};
+  // A variant may take over a larger one's schedule. So that none depends on
+  // which others are kept, all are scheduled.
+  Operation *next = layer;
+  SmallVector<int64_t> bounds = listBounds(limit, device);
+  for (; !bounds.empty(); bounds.pop_back()) {
+    int64_t bound = bounds.back();
+    if (failed(scheduler.schedule(layer, bound)))
+      return failure();
+    if (bound < limit &&
+        !isWanted(bounds.size() > 1 ? bounds.rbegin()[1] : 0, bound))
+      continue;
     func::FuncOp variant = layer.clone();
     variant.setName((layer.getName() + "_" + Twine(bound)).str());
     setMaxTokens(variant, bound);
-    symbols.insert(variant, layer->getIterator());
-    if (failed(scheduleFunction(variant, bound, device, overrides)))
-      return failure();
+    symbols.insert(variant, next->getIterator());
+    next = variant;
   }
   symbols.erase(layer);
   return success();

@@ -21,16 +21,16 @@ static int64_t countForwards(const Runner &runner, int64_t numTokens) {
 /// The median time of each replay. They take turns, so that a device that slows
 /// down as it heats up slows them all alike.
 static Result<std::vector<double>>
-measureMedians(llvm::ArrayRef<moert::Replay> replays) {
+measureMedians(llvm::ArrayRef<moert::Replay> replays, bool quick) {
   constexpr size_t kFewestRounds = 5;
-  constexpr size_t kMostRounds = 31;
+  const size_t mostRounds = quick ? kFewestRounds : 31;
   constexpr double kBudgetMicroseconds = 1e5;
   for (const moert::Replay &replay : replays)
     MOE_TRY(replay());
   std::vector<std::vector<double>> times(replays.size());
   double spent = 0;
   for (size_t round = 0; round < kFewestRounds ||
-                         (round < kMostRounds && spent < kBudgetMicroseconds);
+                         (round < mostRounds && spent < kBudgetMicroseconds);
        ++round) {
     for (auto [replay, own] : llvm::zip(replays, times)) {
       MOE_ASSIGN(own.emplace_back(), replay());
@@ -83,19 +83,20 @@ moerun::makeWorkload(Runner &runner, int64_t numTokens,
   return workload;
 }
 
-Result<BenchResult> moerun::bench(Runner &runner, const Workload &workload) {
+Result<BenchResult> moerun::bench(Runner &runner, const Workload &workload,
+                                  bool quick) {
   BenchResult result;
   int64_t numTokens = workload.numTokens;
   const mlir::moe::LayerCost &cost = workload.cost;
   const auto &launches = runner.getManifest().findVariant(numTokens)->launches;
-  result.kernels.resize(launches.size());
+  result.kernels.resize(quick ? 0 : launches.size());
   if (numTokens == 0)
     return result;
   MOE_ASSIGN(Buffer output, runner.allocateOutput(numTokens));
 
   std::vector<moert::Replay> replays;
-  for (int64_t count = 1; count <= static_cast<int64_t>(launches.size());
-       ++count) {
+  auto numLaunches = static_cast<int64_t>(launches.size());
+  for (int64_t count = quick ? numLaunches : 1; count <= numLaunches; ++count) {
     auto enqueue = [&, count]() -> Status {
       for (const Buffer &in : workload.inputs)
         MOE_TRY(
@@ -106,10 +107,12 @@ Result<BenchResult> moerun::bench(Runner &runner, const Workload &workload) {
   }
   if (!runner.getManifest().gpuKernels.empty())
     MOE_TRY(displaceCache(runner.device));
-  MOE_ASSIGN(std::vector<double> whole, measureMedians(replays.back()));
-  MOE_ASSIGN(std::vector<double> upTo, measureMedians(replays));
+  MOE_ASSIGN(auto whole, measureMedians(replays.back(), quick));
   result.median = whole[0] / static_cast<double>(workload.inputs.size());
-  result.kernels = shareOut(result.median, upTo);
+  if (!quick) {
+    MOE_ASSIGN(auto upTo, measureMedians(replays, quick));
+    result.kernels = shareOut(result.median, upTo);
+  }
 
   // A floor must hold for the fastest unit in use.
   std::string_view unit;

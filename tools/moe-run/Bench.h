@@ -30,7 +30,8 @@ struct Workload {
 Result<Workload> makeWorkload(Runner &runner, int64_t numTokens,
                               llvm::function_ref<Batch(int64_t)> getBatch);
 
-Result<BenchResult> bench(Runner &runner, const Workload &workload);
+/// `quick` takes the fewest replays, and leaves the kernels' times out.
+Result<BenchResult> bench(Runner &runner, const Workload &workload, bool quick);
 
 } // namespace moerun
 

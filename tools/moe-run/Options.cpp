@@ -84,6 +84,7 @@ struct Flags {
 
   Opt<bool> check{"check", cl::desc("Compare with the scalar reference")};
   Opt<bool> bench{"bench", cl::desc("Time the layer and each kernel")};
+  Opt<bool> quick{"quick", cl::desc("With --bench: a rough time, for sweeps")};
   Opt<bool> json{"json", cl::desc("Report as JSON")};
   Opt<bool> explain{"explain",
                     cl::desc("List the kernels and their schedules")};
@@ -120,6 +121,8 @@ static Status checkCombination(const Options &o) {
   if (o.emulate && o.target != TargetChoice::Hopper &&
       o.target != TargetChoice::Turing)
     return fail("--emulate needs --target sm_90a or sm_75");
+  if (o.quick && !o.bench)
+    return fail("--quick needs --bench");
   if (!o.instructions.empty() && o.target != TargetChoice::Cpu)
     return fail("--instructions needs --target cpu");
   if (o.target == TargetChoice::Reference &&
@@ -181,6 +184,7 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   o.emitPath = flags.emitPath;
   o.check = flags.check;
   o.bench = flags.bench;
+  o.quick = flags.quick;
   o.json = flags.json;
   o.explain = flags.explain;
   MOE_TRY(checkCombination(o));

@@ -51,6 +51,8 @@ struct Options {
 
   bool check = false;
   bool bench = false;
+  /// Times few replays, and no single kernels.
+  bool quick = false;
   bool json = false;
   bool explain = false;
 };

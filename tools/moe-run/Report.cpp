@@ -29,13 +29,17 @@ static json::Value textOrNull(const std::string &text) {
   return text.empty() ? json::Value(nullptr) : text;
 }
 
+static bool hasKernelTimes(const Run &run) {
+  return run.bench && !run.bench->kernels.empty();
+}
+
 static json::Object toJson(const Run &run) {
   json::Array kernels;
   for (auto [index, launch] : llvm::enumerate(run.kernels)) {
     json::Object kernel{{"name", launch.label},
                         {"unit", textOrNull(launch.unit)},
                         {"schedule", textOrNull(launch.schedule)}};
-    if (run.bench)
+    if (hasKernelTimes(run))
       kernel["us"] = run.bench->kernels[index];
     kernels.push_back(std::move(kernel));
   }
@@ -108,11 +112,11 @@ void moerun::printRun(llvm::raw_ostream &os, const Run &run, bool explain) {
         "  time {0:f1} us, floor {1:f1} us, {2:f3} TFLOPS, {3:f1} GB/s\n",
         bench->median, bench->floor, bench->teraflops,
         bench->gigabytesPerSecond);
-  if (!explain && !run.bench)
+  if (!explain && !hasKernelTimes(run))
     return;
   for (auto [index, launch] : llvm::enumerate(run.kernels)) {
     os << "    ";
-    if (run.bench)
+    if (hasKernelTimes(run))
       os << formatv("{0,9:f1} us  ", run.bench->kernels[index]);
     os << launch.label;
     if (!launch.unit.empty())

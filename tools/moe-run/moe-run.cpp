@@ -165,7 +165,7 @@ Status Job::runBatches(Runner *runner, const std::string &schedule) {
         auto batches = [&](int64_t index) { return getBatch(count, index); };
         MOE_ASSIGN(workload->second, makeWorkload(*runner, count, batches));
       }
-      MOE_ASSIGN(run.bench, bench(*runner, workload->second));
+      MOE_ASSIGN(run.bench, bench(*runner, workload->second, options.quick));
     }
     add(std::move(run));
   }

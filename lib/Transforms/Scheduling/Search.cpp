@@ -161,9 +161,28 @@ static std::string findViolation(const Product &product,
   return {};
 }
 
+/// The time to assemble a kernel grows with the square of its accumulators, so
+/// only the large ones are worth sharing.
+static std::optional<Schedule> findSubstitute(const Schedule &best,
+                                              ArrayRef<Schedule> known,
+                                              const Product &product,
+                                              CostModel &model) {
+  constexpr int64_t kManyAccumulators = 96;
+  constexpr double kTolerance = 1.02;
+  if (product.isDense || product.unit != MatmulUnit::Wgmma ||
+      hopper::getNumAccumulators(best) < kManyAccumulators)
+    return std::nullopt;
+  std::optional<Schedule> substitute;
+  double limit = kTolerance * model.estimateMicroseconds(best);
+  for (const Schedule &schedule : known)
+    if (double cost = model.estimateMicroseconds(schedule); cost <= limit)
+      std::tie(limit, substitute) = std::pair(cost, schedule);
+  return substitute;
+}
+
 LogicalResult moe::chooseSchedule(FusedGemmOp op, int64_t numTokens,
-                                  TargetAttr target,
-                                  const ForcedFields &forced) {
+                                  TargetAttr target, const ForcedFields &forced,
+                                  KnownSchedules &known) {
   Product product = describe(op, numTokens, target);
   CostModel model(product, target);
   std::optional<Schedule> best;
@@ -186,6 +205,11 @@ LogicalResult moe::chooseSchedule(FusedGemmOp op, int64_t numTokens,
   if (!best)
     return emitError(op.getLoc(), "no schedule has the forced fields for ")
            << op.getLabel() << ": " << violation;
+  if (std::optional<Schedule> substitute =
+          findSubstitute(*best, known, product, model))
+    best = substitute;
+  else
+    known.push_back(*best);
   op.setScheduleAttr(best->toAttr(target.getContext()));
   return success();
 }

@@ -3,13 +3,19 @@
 #ifndef TRANSFORMS_SCHEDULING_SEARCH_H
 #define TRANSFORMS_SCHEDULING_SEARCH_H
 
+#include "MoeDialect/Moe/Schedule.h"
 #include "Transforms/Scheduling/Overrides.h"
 
 namespace mlir::moe {
 
-/// Gives `op` its cheapest schedule for `numTokens` tokens.
+/// The schedules that one product has at other token counts.
+using KnownSchedules = SmallVector<Schedule>;
+
+/// Gives `op` its cheapest schedule for `numTokens` tokens, or a known one that
+/// is nearly as cheap and so saves compiling a kernel. Adds it to `known`.
 LogicalResult chooseSchedule(FusedGemmOp op, int64_t numTokens,
-                             TargetAttr target, const ForcedFields &forced);
+                             TargetAttr target, const ForcedFields &forced,
+                             KnownSchedules &known);
 
 } // namespace mlir::moe
 
