@@ -6,6 +6,8 @@
 moe.weight @experts : tensor<64x64x64xf32>
 moe.weight @dense : tensor<64x64xf32>
 moe.packed_weight @experts.packed = [@experts] layout <rows = 32, depth = 1, interleave = 32>
+moe.weight @halves : tensor<64x64x64xf16>
+moe.packed_weight @halves.packed = [@halves] layout <rows = 64, depth = 64, interleave = 8>
 moe.packed_weight @dense.packed = [@dense] layout <rows = 32, depth = 1, interleave = 32>
 
 // The product reads tokens through the plan, and the sum writes the output.
@@ -27,7 +29,7 @@ moe.packed_weight @dense.packed = [@dense] layout <rows = 32, depth = 1, interle
 // CHECK:           tile.store %{{.+}}, %[[OUT]][
 func.func @routed(%x: !tokens) -> !tokens attributes {moe.max_tokens = 1000} {
   %ids, %w = moe.route softmax %x top_k 2 : !tokens
-  %plan = moe.sort %ids groups 64 tile_rows 8 : tensor<?x2xi32>
+  %plan = moe.sort %ids groups 64 : tensor<?x2xi32>
   %h = moe.fused_gemm %x, [@experts] by %plan
       schedule <unit = fma, rows = 8, step = 4, columns = 32> packed @experts.packed
       : !tokens -> !rows {
@@ -36,6 +38,70 @@ func.func @routed(%x: !tokens) -> !tokens attributes {moe.max_tokens = 1000} {
     moe.yield %tanh
   }
   %y = moe.fused_combine %h by %plan weighted(%w : tensor<?x2xf32>) : !rows -> !tokens {
+  ^bb0(%sum: f32):
+    moe.yield %sum
+  }
+  return %y : !tokens
+}
+
+// Each height of tile has a work list, of a tile for each group plus the full
+// tiles. A queue starts every forward at 0.
+// CHECK-LABEL: func @two_heights
+// CHECK:         %[[LOW:.+]] = tile.buffer : memref<314x4xi32>
+// CHECK:         %[[HIGH:.+]] = tile.buffer : memref<189x4xi32>
+// CHECK:         tile.kernel "clear"
+// CHECK:           tile.store %c0_i32{{[_0-9]*}}, %[[QUEUE:[0-9]+]][{{.*}} : i32, memref<1xi32>
+// CHECK:         tile.kernel "scatter"
+// CHECK:           tile.store %{{.+}}, %[[LOW]][
+// CHECK:           tile.store %{{.+}}, %[[HIGH]][
+// CHECK:         tile.kernel "halves"
+// CHECK:           tile.for_each {{.*}} max 314 queue %[[QUEUE]] :
+// CHECK:             tile.load %[[LOW]][
+// CHECK:         tile.kernel "halves"
+// CHECK:           tile.for_each {{.*}} max 189 {
+// CHECK:             tile.load %[[HIGH]][
+func.func @two_heights(%x: tensor<?x64xf16>) -> tensor<?x64xf16> attributes {moe.max_tokens = 1000} {
+  %logits = moe.map (%a = %x) : tensor<?x64xf16> -> !tokens {
+    moe.yield %a
+  }
+  %ids, %w = moe.route softmax %logits top_k 2 : !tokens
+  %plan = moe.sort %ids groups 64 : tensor<?x2xi32>
+  %low = moe.fused_gemm %x, [@halves] by %plan
+      schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2, queue = 1>
+      packed @halves.packed : tensor<?x64xf16> -> !moe.rows<64, 64xf16> {
+  ^bb0(%p: f32):
+    moe.yield %p
+  }
+  %high = moe.fused_gemm %low, [@halves] by %plan
+      schedule <unit = wgmma, rows = 16, step = 8, columns = 64, depth = 64, stages = 2>
+      packed @halves.packed : !moe.rows<64, 64xf16> -> !moe.rows<64, 64xf16> {
+  ^bb0(%p: f32):
+    moe.yield %p
+  }
+  %y = moe.fused_combine %high by %plan : !moe.rows<64, 64xf16> -> tensor<?x64xf16> {
+  ^bb0(%sum: f32):
+    moe.yield %sum
+  }
+  return %y : tensor<?x64xf16>
+}
+
+// One token's choices are listed, with no sort and no counters.
+// CHECK-LABEL: func @single_token
+// CHECK:         tile.kernel "route"
+// CHECK-NOT:     tile.kernel
+// CHECK:         tile.kernel "list"
+// CHECK-NOT:     {{tile.kernel|tile.increment}}
+// CHECK:         tile.kernel "experts"
+func.func @single_token(%x: !tokens) -> !tokens attributes {moe.max_tokens = 1} {
+  %ids, %w = moe.route softmax %x top_k 2 : !tokens
+  %plan = moe.sort %ids groups 64 : tensor<?x2xi32>
+  %h = moe.fused_gemm %x, [@experts] by %plan
+      schedule <unit = fma, rows = 8, step = 4, columns = 32> packed @experts.packed
+      : !tokens -> !rows {
+  ^bb0(%p: f32):
+    moe.yield %p
+  }
+  %y = moe.fused_combine %h by %plan : !rows -> !tokens {
   ^bb0(%sum: f32):
     moe.yield %sum
   }

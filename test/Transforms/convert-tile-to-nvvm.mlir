@@ -56,7 +56,7 @@ module @phases attributes {moe.target = #moe.target<kind = gpu, processors = 4>}
 
 // A product is persistent: one block for each processor, whatever its items.
 // TMA brings the weights and cp.async the gathered rows, which need a proxy
-// fence before wgmma reads them. Each multiple of the step has its instruction.
+// fence before wgmma reads them. Each width has its own instruction.
 // CHECK-LABEL: module @gathered
 // CHECK:         func @host({{.*}}%[[W:[a-z0-9]+]]: memref<1x1x2x64x64xbf16>
 // CHECK:           %[[MAP:.+]] = tile.tensor_map %[[W]]
@@ -65,8 +65,8 @@ module @phases attributes {moe.target = #moe.target<kind = gpu, processors = 4>}
 // CHECK-DAG:       cp.async.bulk.tensor
 // CHECK-DAG:       cp.async.{{c[ag]}}.shared.global
 // CHECK:           fence.proxy.async
-// CHECK-DAG:       wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16
-// CHECK-DAG:       wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16
+// CHECK-DAG:       wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16
+// CHECK-DAG:       wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16
 // CHECK:           wgmma.wait_group
 // CHECK:           math.tanh
 module @gathered attributes {moe.target = #moe.target<kind = sm_90a, processors = 4>} {
@@ -76,7 +76,7 @@ module @gathered attributes {moe.target = #moe.target<kind = sm_90a, processors 
     tile.kernel "product" {
       tile.for_each %i < %n max 1000 {
         tile.matmul %x[%i for %n] via %sources : memref<16xi32>, %w[%c0, %c0] split %c0 interleave 8
-            schedule <unit = wgmma, rows = 16, step = 8, columns = 64, depth = 64, stages = 2>
+            schedule <unit = wgmma, rows = 64, step = 32, columns = 64, depth = 64, stages = 2>
             : memref<?x128xbf16>, memref<1x1x2x64x64xbf16> {
         ^bb0(%row: i32, %p: vector<64xf32>):
           %tanh = math.tanh %p : vector<64xf32>
@@ -111,6 +111,63 @@ module @direct attributes {moe.target = #moe.target<kind = sm_90a, processors = 
         ^bb0(%row: i32, %p: vector<256xf32>):
           tile.store %p, %y[%row, %c0] : vector<256xf32>, memref<?x256xf16>[i32, i32]
         }
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+// A pair of blocks loads its weights once, which leave the cache first. Items
+// come from the queue, and the teams pass their turn on.
+// CHECK-LABEL: module @pairs
+// CHECK:         tile.launch "product" {{.*}} blocks 4 threads 384
+// CHECK:         llvm.func {{.*}}nvvm.cluster_dim = array<i32: 2, 1, 1>
+// CHECK:           barrier.cluster.arrive
+// CHECK:           L2::evict_first{{.*}}cp.async.bulk.tensor{{.*}}multicast::cluster.L2::cache_hint
+// CHECK:           atom.global.add
+// CHECK:           wgmma.mma_async.sync.aligned.m64n16k16
+// CHECK:           bar.arrive
+module @pairs attributes {moe.target = #moe.target<kind = sm_90a, processors = 5>} {
+  func.func @host(%n: i32, %x: memref<?x128xf16>, %w: memref<1x2x2x64x64xf16>,
+                  %y: memref<?x128xf16>, %queue: memref<1xi32>) {
+    %c0 = arith.constant 0 : i32
+    tile.kernel "product" {
+      tile.for_each %i < %n max 1000 queue %queue : memref<1xi32> {
+        tile.matmul %x[%i for %n], %w[%c0, %c0] split %c0 interleave 8
+            schedule <unit = wgmma, rows = 32, step = 16, columns = 128, depth = 64, stages = 2,
+                      consumers = 2, teams = 2, blocks = 2, queue = 1, evict = 1>
+            : memref<?x128xf16>, memref<1x2x2x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<128xf32>):
+          tile.store %p, %y[%row, %c0] : vector<128xf32>, memref<?x128xf16>[i32, i32]
+        }
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+// Every block runs the first phase whole, and its share of the last.
+// CHECK-LABEL: module @repeating
+// CHECK:         tile.launch "two" {{.*}} blocks 16 threads 128 shared_bytes 64
+// CHECK-NOT:     ctaid
+// CHECK:         scf.for
+// CHECK:         nvvm.barrier
+// CHECK:         ctaid
+// CHECK:         scf.for
+module @repeating attributes {moe.target = #moe.target<kind = gpu, processors = 4>} {
+  func.func @host(%n: i32, %y: memref<64xi32>) {
+    tile.kernel "two" repeating {
+      %local = tile.buffer : memref<16xi32>
+      tile.for_each %i < %n max 1 {
+        tile.store %i, %local[%i] : i32, memref<16xi32>[i32]
+      }
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %local[%n] : i32, memref<16xi32>[i32]
+        tile.store %v, %y[%i] : i32, memref<64xi32>[i32]
       }
     }
     return

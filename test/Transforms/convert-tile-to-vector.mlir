@@ -1,4 +1,5 @@
-// RUN: moe-opt %s --convert-tile-to-vector | FileCheck %s --implicit-check-not=tile.kernel \
+// RUN: moe-opt %s --convert-tile-to-vector --split-input-file \
+// RUN:   | FileCheck %s --implicit-check-not=tile.kernel --implicit-check-not=tile.matmul \
 // RUN:   --implicit-check-not=tile.load --implicit-check-not=tile.store
 
 // Constants move into the kernel, and equal kernels share a function.
@@ -32,3 +33,83 @@ func.func @host(%n: i32, %x: memref<?x32xf32>, %y: memref<?x32xf32>) {
 // CHECK:       %[[NEGATED:.+]] = arith.negf %[[V]] : vector<32xf32>
 // CHECK:       llvm.store %[[NEGATED]],
 // CHECK-NOT: llvm.func
+
+// -----
+
+// A row times a panel of two vectors, in instructions that any CPU has.
+// CHECK-LABEL: module @simd
+// CHECK-NOT:     llvm.x86
+// CHECK-COUNT-2: math.fma {{.*}} : vector<8xf32>
+// CHECK-NOT:     {{llvm.x86|math.fma}}
+module @simd {
+  func.func @host(%n: i32, %x: memref<?x64xf32>, %w: memref<1x1x64x16xf32>, %y: memref<?x16xf32>) {
+    %c0 = arith.constant 0 : i32
+    tile.kernel "product" {
+      tile.for_each %i < %n max 1000 {
+        tile.matmul %x[%i for %n], %w[%c0, %c0] split %c0 interleave 16
+            schedule <unit = simd, rows = 1, step = 1, columns = 16, depth = 32>
+            : memref<?x64xf32>, memref<1x1x64x16xf32> {
+        ^bb0(%row: i32, %p: vector<16xf32>):
+          tile.store %p, %y[%row, %c0] : vector<16xf32>, memref<?x16xf32>[i32, i32]
+        }
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+// A row times a panel of four vectors, two values of K at a time.
+// CHECK-LABEL: module @dot
+// CHECK-NOT:     math.fma
+// CHECK-COUNT-4: "llvm.x86.avx512bf16.dpbf16ps.512"({{.*}} : (vector<16xf32>, vector<32xbf16>, vector<32xbf16>)
+// CHECK-NOT:     {{llvm.x86|math.fma}}
+module @dot {
+  func.func @host(%n: i32, %x: memref<?x64xbf16>, %w: memref<1x1x32x64x2xbf16>, %y: memref<?x64xf32>) {
+    %c0 = arith.constant 0 : i32
+    tile.kernel "product" {
+      tile.for_each %i < %n max 1000 {
+        tile.matmul %x[%i for %n], %w[%c0, %c0] split %c0 interleave 64
+            schedule <unit = dot, rows = 1, step = 1, columns = 64, depth = 32>
+            : memref<?x64xbf16>, memref<1x1x32x64x2xbf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+          tile.store %p, %y[%row, %c0] : vector<64xf32>, memref<?x64xf32>[i32, i32]
+        }
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+// One tile of rows times two of weights. An item sets the tiles up, and
+// releases them.
+// CHECK-LABEL: module @amx
+// CHECK:         llvm.x86.ldtilecfg
+// CHECK-COUNT-2: llvm.x86.tileloadd64
+// CHECK:         scf.for
+// CHECK-COUNT-2:   llvm.x86.tileloadd64
+// CHECK:           llvm.x86.tdpbf16ps
+// CHECK:           llvm.x86.tileloadd64
+// CHECK:           llvm.x86.tdpbf16ps
+// CHECK-COUNT-2: llvm.x86.tilestored64
+// CHECK:         llvm.x86.tilerelease
+// CHECK-NOT:     {{llvm.x86|math.fma}}
+module @amx {
+  func.func @host(%n: i32, %x: memref<?x64xbf16>, %w: memref<1x1x32x32x2xbf16>, %y: memref<?x32xf32>) {
+    %c0 = arith.constant 0 : i32
+    tile.kernel "product" {
+      tile.for_each %i < %n max 1000 {
+        tile.matmul %x[%i for %n], %w[%c0, %c0] split %c0 interleave 32
+            schedule <unit = amx, rows = 16, step = 16, columns = 32, depth = 32>
+            : memref<?x64xbf16>, memref<1x1x32x32x2xbf16> {
+        ^bb0(%row: i32, %p: vector<32xf32>):
+          tile.store %p, %y[%row, %c0] : vector<32xf32>, memref<?x32xf32>[i32, i32]
+        }
+      }
+    }
+    return
+  }
+}

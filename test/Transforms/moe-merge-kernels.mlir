@@ -1,4 +1,4 @@
-// RUN: moe-opt %s --moe-merge-kernels | FileCheck %s --implicit-check-not=tile.kernel
+// RUN: moe-opt %s --moe-merge-kernels --split-input-file | FileCheck %s --implicit-check-not=tile.kernel
 
 // Only a buffer that is small, and that no other kernel uses, becomes local.
 // CHECK-LABEL: func @neighbours
@@ -45,4 +45,225 @@ func.func @neighbours(%n: i32) {
     }
   }
   return
+}
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = sm_90a, processors = 16>} {
+  // Each block fills a copy of its own, and the shared buffer goes.
+  // CHECK-LABEL: func @repeats
+  // CHECK-NOT:     tile.buffer
+  // CHECK:         tile.kernel "small_large" repeating {
+  // CHECK:           %[[LOCAL:.+]] = tile.buffer : memref<4xi32>
+  // CHECK:           tile.for_each {{.*}} max 1 {
+  // CHECK:             tile.store %{{.+}}, %[[LOCAL]][
+  // CHECK:           tile.for_each {{.*}} max 64 {
+  // CHECK:             tile.load %[[LOCAL]][
+  func.func @repeats(%n: i32) {
+    %list = tile.buffer : memref<4xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.store %n, %list[%i] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
+
+  // What a later kernel reads is written to both.
+  // CHECK-LABEL: func @used_later
+  // CHECK:         %[[SHARED:.+]] = tile.buffer
+  // CHECK:         tile.kernel "small_large" repeating {
+  // CHECK:           %[[LOCAL:.+]] = tile.buffer
+  // CHECK-DAG:       tile.store %{{.+}}, %[[LOCAL]][
+  // CHECK-DAG:       tile.store %{{.+}}, %[[SHARED]][
+  // CHECK:           tile.load %[[LOCAL]][
+  // CHECK:         tile.kernel "later" {
+  // CHECK:           tile.load %[[SHARED]][
+  func.func @used_later(%n: i32) {
+    %list = tile.buffer : memref<4xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.store %n, %list[%i] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.kernel "later" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
+
+  // A product is persistent, so its items may be many.
+  // CHECK-LABEL: func @before_a_product
+  // CHECK:         tile.kernel "small_large" repeating {
+  // CHECK:           %[[LOCAL:.+]] = tile.buffer
+  // CHECK:           tile.matmul {{.*}} via %[[LOCAL]] :
+  func.func @before_a_product(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x1x64x64xf16>) {
+    %list = tile.buffer : memref<1024xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.store %n, %list[%i] : i32, memref<1024xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 100000 {
+        tile.matmul %x[%i for %n] via %list : memref<1024xi32>, %w[%n, %n] split %n interleave 8
+            schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
+            : memref<?x64xf16>, memref<1x1x1x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+        }
+      }
+    }
+    return
+  }
+
+  // The ring leaves too little shared memory.
+  // CHECK-LABEL: func @no_room
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.kernel "large" {
+  func.func @no_room(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x1x64x64xf16>) {
+    %list = tile.buffer : memref<1024xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.store %n, %list[%i] : i32, memref<1024xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        tile.matmul %x[%i for %n] via %list : memref<1024xi32>, %w[%n, %n] split %n interleave 8
+            schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 25>
+            : memref<?x64xf16>, memref<1x1x1x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+        }
+      }
+    }
+    return
+  }
+
+  // Each block would get other values from the counter.
+  // CHECK-LABEL: func @counts
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.kernel "large" {
+  func.func @counts(%n: i32, %at: vector<32xi32>, %counts: memref<32xi32>) {
+    %list = tile.buffer : memref<4xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        %old = tile.increment %counts[%at] : vector<32xi32>, memref<32xi32>[vector<32xi32>]
+        tile.store %old, %list[%at] : vector<32xi32>, memref<4xi32>[vector<32xi32>]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
+
+  // A late block would read what an early one has written.
+  // CHECK-LABEL: func @overwrites_the_source
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.kernel "large" {
+  func.func @overwrites_the_source(%n: i32, %source: memref<64xi32>) {
+    %list = tile.buffer : memref<4xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        %v = tile.load %source[%i] : i32, memref<64xi32>[i32]
+        tile.store %v, %list[%i] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        tile.store %n, %source[%i] : i32, memref<64xi32>[i32]
+      }
+    }
+    return
+  }
+
+  // CHECK-LABEL: func @writes_an_argument
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.kernel "large" {
+  func.func @writes_an_argument(%n: i32, %list: memref<4xi32>) {
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.store %n, %list[%i] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
+
+  // CHECK-LABEL: func @too_much_to_repeat
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.kernel "large" {
+  func.func @too_much_to_repeat(%n: i32) {
+    %list = tile.buffer : memref<32xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 32 {
+        tile.store %n, %list[%i] : i32, memref<32xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<32xi32>[i32]
+      }
+    }
+    return
+  }
+
+  // CHECK-LABEL: func @too_many_blocks
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.kernel "large" {
+  func.func @too_many_blocks(%n: i32) {
+    %list = tile.buffer : memref<4xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.store %n, %list[%i] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 100000 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
+}
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = cpu, processors = 16>} {
+  // A launch costs a CPU less than repeating would.
+  // CHECK-LABEL: func @on_a_cpu
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.kernel "large" {
+  func.func @on_a_cpu(%n: i32) {
+    %list = tile.buffer : memref<4xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.store %n, %list[%i] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
 }

@@ -1,4 +1,4 @@
-// RUN: moe-opt %s --moe-pack-weights | FileCheck %s --implicit-check-not=moe.packed_weight
+// RUN: moe-opt %s --moe-pack-weights --split-input-file | FileCheck %s --implicit-check-not=moe.packed_weight
 
 !tokens = tensor<?x64xbf16>
 #narrow = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
@@ -42,4 +42,57 @@ func.func @second(%x: !tokens) {
     moe.yield %a
   }
   return
+}
+
+// -----
+
+!tokens = tensor<?x64xbf16>
+#simd = #moe.schedule<unit = simd, rows = 96, step = 6, columns = 128, depth = 32>
+#dot = #moe.schedule<unit = dot, rows = 96, step = 6, columns = 64, depth = 64>
+#amx = #moe.schedule<unit = amx, rows = 96, step = 32, columns = 128, depth = 32>
+
+// A CPU's panel is what its registers hold, whatever the item's columns. bf16
+// comes in pairs along K for every unit.
+// CHECK-LABEL: module @wide
+// CHECK:         moe.packed_weight @[[VECTORS:.+]] = [@a] layout <rows = 64, depth = 2, interleave = 64>
+// CHECK:         moe.packed_weight @[[TILES:.+]] = [@a, @b] layout <rows = 32, depth = 2, interleave = 16>
+// CHECK:         unit = simd{{.*}} packed @[[VECTORS]] :
+// CHECK:         unit = dot{{.*}} packed @[[VECTORS]] :
+// CHECK:         unit = amx{{.*}} packed @[[TILES]] :
+module @wide attributes {moe.target = #moe.target<kind = cpu, vector_bits = 512, unit = amx>} {
+  moe.weight @a : tensor<64x64xbf16>
+  moe.weight @b : tensor<64x64xbf16>
+  func.func @layer(%x: !tokens) {
+    %0 = moe.fused_gemm %x, [@a] schedule #simd : !tokens -> !tokens {
+    ^bb0(%p0: f32):
+      moe.yield %p0
+    }
+    %1 = moe.fused_gemm %x, [@a] schedule #dot : !tokens -> !tokens {
+    ^bb0(%p0: f32):
+      moe.yield %p0
+    }
+    %2 = moe.fused_gemm %x, [@a, @b] schedule #amx : !tokens -> !tokens {
+    ^bb0(%p0: f32, %p1: f32):
+      moe.yield %p0
+    }
+    return
+  }
+}
+
+// -----
+
+!tokens = tensor<?x64xf16>
+#simd = #moe.schedule<unit = simd, rows = 96, step = 6, columns = 128, depth = 32>
+
+// CHECK-LABEL: module @narrow
+// CHECK:         moe.packed_weight @{{.+}} = [@a] layout <rows = 16, depth = 1, interleave = 16>
+module @narrow attributes {moe.target = #moe.target<kind = cpu, vector_bits = 256>} {
+  moe.weight @a : tensor<64x64xf16>
+  func.func @layer(%x: !tokens) {
+    %0 = moe.fused_gemm %x, [@a] schedule #simd : !tokens -> !tokens {
+    ^bb0(%p0: f32):
+      moe.yield %p0
+    }
+    return
+  }
 }

@@ -5,18 +5,32 @@
 // RUN:   | FileCheck %s --check-prefix=CPU --implicit-check-not=func.func
 // CPU:         moe.target = #moe.target<kind = cpu, vector_bits = 512>
 // CPU:         func.func @layer_100({{.*}} {moe.max_tokens = 100 : i64}
-// CPU-COUNT-3:   moe.fused_gemm {{.*}} schedule <unit = fma,
+// CPU-COUNT-3:   moe.fused_gemm {{.*}} schedule <unit = simd,
 
-// A GPU's variants increase up to the bound, and the products of a plan take
-// their rows from its tiles.
+// bf16 takes the CPU's best unit, but AMX only for a depth that is a multiple
+// of 32. Other types take f32 vectors.
+// DEFINE: %{amx} = --moe-select-schedule="vector-bits=512 unit=amx"
+// RUN: moe-opt %{layer} %{amx} | FileCheck %s --check-prefix=UNIT -DBEST=amx -DFIRST=amx -DDOWN=amx
+// RUN: moe-opt %{layer} --moe-select-schedule="vector-bits=512 unit=dot" \
+// RUN:   | FileCheck %s --check-prefix=UNIT -DBEST=dot -DFIRST=dot -DDOWN=dot
+// RUN: sed s/512/496/g %{examples}/layer.mlir | moe-opt --moe-fuse %{amx} \
+// RUN:   | FileCheck %s --check-prefix=UNIT -DBEST=amx -DFIRST=amx -DDOWN=dot
+// RUN: sed s/bf16/f16/g %{examples}/layer.mlir | moe-opt --moe-fuse %{amx} \
+// RUN:   | FileCheck %s --check-prefix=UNIT -DBEST=amx -DFIRST=simd -DDOWN=simd
+// UNIT: moe.target = #moe.target<kind = cpu, vector_bits = 512, unit = [[BEST]]>
+// UNIT: [@router] schedule <unit = [[FIRST]],
+// UNIT: [@gate, @up] {{.*}} schedule <unit = [[FIRST]],
+// UNIT: [@down] {{.*}} schedule <unit = [[DOWN]],
+
+// A GPU's variants increase up to the bound.
 // RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a processors=100 max-tokens=3" \
 // RUN:   | FileCheck %s --check-prefix=HOPPER
 // HOPPER:     moe.target = #moe.target<kind = sm_90a, processors = 100>
 // HOPPER:     moe.max_tokens = 1 :
 // HOPPER:     moe.max_tokens = 3 :
-// HOPPER:       %[[PLAN:.+]] = moe.sort {{.*}} tile_rows [[#ROWS:]] :
-// HOPPER:       [@gate, @up] by %[[PLAN]] schedule <unit = wgmma, rows = [[#ROWS]],
-// HOPPER:       [@down] by %[[PLAN]] schedule <unit = wgmma, rows = [[#ROWS]],
+// HOPPER:       %[[PLAN:.+]] = moe.sort {{.*}}:
+// HOPPER:       [@gate, @up] by %[[PLAN]] schedule <unit = wgmma,
+// HOPPER:       [@down] by %[[PLAN]] schedule <unit = wgmma,
 // HOPPER-NOT: func.func
 
 // RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a token-counts=1 max-tokens=500" \
@@ -40,9 +54,15 @@
 // RUN:   force='router.rows=24 rows=32 step=16 columns=128 splits=2 depth=64 stages=5 consumers=2 down.stages=3'" \
 // RUN:   | FileCheck %s --check-prefix=FORCED
 // FORCED: [@router] schedule <unit = wgmma, rows = 24,
-// FORCED: tile_rows 32
 // FORCED: [@gate, @up] {{.*}} rows = 32, step = 16, columns = 128, splits = 2, depth = 64, stages = 5, consumers = 2
 // FORCED: [@down] {{.*}} rows = 32, step = 16, columns = 128, splits = 2, depth = 64, stages = 3, consumers = 2
+
+// The products of one plan may differ in rows.
+// RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a max-tokens=1 \
+// RUN:   force='rows=32 teams=2 blocks=2 queue=1 evict=1 down.rows=16 down.queue=0 down.evict=0'" \
+// RUN:   | FileCheck %s --check-prefix=PAIRS
+// PAIRS: [@gate, @up] {{.*}} rows = 32, {{.*}} consumers = 2, teams = 2, blocks = 2, queue = 1, evict = 1>
+// PAIRS: [@down] {{.*}} rows = 16, {{.*}} consumers = 2, teams = 2, blocks = 2>
 
 // The smallest and the largest batch cut the router's sum at the same places.
 // RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a batch-invariant token-counts=1 max-tokens=8192" \
@@ -54,18 +74,37 @@
 // TARGET: error: expected the target to be cpu, gpu or sm_90a, got 'tpu'
 
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=height=8 2>&1 | FileCheck %s --check-prefix=FIELD
-// FIELD: error: cannot force 'height=8': expected rows, step,
+// RUN: not moe-opt %{layer} --moe-select-schedule=force=rows=-8 2>&1 | FileCheck %s --check-prefix=FIELD
+// FIELD:      error: cannot force '{{height=8|rows=-8}}': expected a field, '=' and a number;
+// FIELD-SAME: the fields are rows, step, columns, splits, depth, stages, consumers, teams, blocks, queue, evict
 
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=up.rows=8 2>&1 | FileCheck %s --check-prefix=PRODUCT
 // PRODUCT: error: cannot force 'up.rows=8': no such product; the layer has router, gate_up, down
 
-// RUN: not moe-opt %{layer} --moe-select-schedule=force=rows=8,down.rows=16 2>&1 \
-// RUN:   | FileCheck %s --check-prefix=ONE-PLAN
-// ONE-PLAN: error: cannot force different rows on the products of one plan
+// RUN: not moe-opt %{layer} --moe-select-schedule=unit=sve 2>&1 | FileCheck %s --check-prefix=NO-UNIT
+// NO-UNIT: error: expected the unit to be simd, dot or amx, got 'sve'
+
+// RUN: not moe-opt %{layer} --moe-select-schedule=unit=dot 2>&1 | FileCheck %s --check-prefix=NARROW
+// NARROW: error: expected the unit simd, or dot or amx with 512 vector bits
+
+// RUN: not moe-opt %{layer} --moe-select-schedule="target=sm_90a force=router.queue=1" 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=QUEUE
+// QUEUE: error: no schedule has the forced fields for router: expected a queue only for routed experts
+
+// RUN: not moe-opt %{layer} --moe-select-schedule="target=sm_90a force=teams=0" 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=RANGE
+// RANGE: error: no schedule has the forced fields for gate_up: expected teams (0) to be between 1 and 2
+
+// RUN: not moe-opt %{layer} --moe-select-schedule=force=evict=1 2>&1 | FileCheck %s --check-prefix=EVICT
+// EVICT: error: no schedule has the forced fields for gate_up: expected no evict with simd
 
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=down.splits=600 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=SPLITS
 // SPLITS: error: no schedule has the forced fields for down: expected each split to get part of the depth 512
 
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=columns=3 2>&1 | FileCheck %s --check-prefix=COLUMNS
-// COLUMNS: error: no schedule has the forced fields for gate_up: expected columns to be a multiple of 2
+// COLUMNS: error: no schedule has the forced fields for gate_up: expected columns to be a multiple of 16
+
+// RUN: not moe-opt %{layer} --moe-select-schedule="target=gpu force=columns=32" 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=LANES
+// LANES: error: no schedule has the forced fields for gate_up: expected columns to be a multiple of 64

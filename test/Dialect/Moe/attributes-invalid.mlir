@@ -55,6 +55,16 @@ module attributes {moe.version = 1000} {}
 
 // -----
 
+// expected-error @below {{expected the unit simd, or dot or amx with 512 vector bits}}
+#target = #moe.target<kind = cpu, vector_bits = 256, unit = amx>
+
+// -----
+
+// expected-error @below {{expected the unit simd, or dot or amx with 512 vector bits}}
+#target = #moe.target<kind = cpu, vector_bits = 512, unit = wgmma>
+
+// -----
+
 // expected-error @below {{expected processors (0) to be between 1 and}}
 #target = #moe.target<kind = gpu, processors = 0>
 
@@ -75,7 +85,7 @@ module attributes {moe.version = 1000} {}
 
 // -----
 
-// expected-error @below {{expected schedule fields between 1 and 1024, got 0}}
+// expected-error @below {{expected rows (0) to be between 1 and 1024}}
 #schedule = #moe.schedule<unit = fma, rows = 0, step = 1, columns = 1>
 
 // -----
@@ -85,7 +95,7 @@ module attributes {moe.version = 1000} {}
 
 // -----
 
-// expected-error @below {{expected depth, stages and consumers only with wgmma}}
+// expected-error @below {{expected no stages with fma}}
 #schedule = #moe.schedule<unit = fma, rows = 1, step = 1, columns = 1, stages = 2>
 
 // -----
@@ -95,7 +105,7 @@ module attributes {moe.version = 1000} {}
 
 // -----
 
-// expected-error @below {{expected consumers (5) to be}}
+// expected-error @below {{expected consumers (5) to be between 1 and 2}}
 #schedule = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2, consumers = 5>
 
 // -----
@@ -121,4 +131,89 @@ module attributes {moe.version = 1000} {}
 // -----
 
 // expected-error @below {{bytes of shared memory, and 232448 fit}}
-#schedule = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 64>
+#schedule = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 32>
+
+// -----
+
+// expected-error @below {{expected stages (33) to be between 1 and 32}}
+#schedule = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 33>
+
+// -----
+
+// expected-error @below {{expected teams (3) to be between 1 and 2}}
+#schedule = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2, teams = 3>
+
+// -----
+
+// expected-error @below {{expected blocks (0) to be between 1 and 2}}
+#schedule = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2, blocks = 0>
+
+// -----
+
+// expected-error @below {{expected queue (2) to be between 0 and 1}}
+#schedule = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2, queue = 2>
+
+// -----
+
+// expected-error @below {{expected evict (-1) to be between 0 and 1}}
+#schedule = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2, evict = -1>
+
+// -----
+
+// expected-error @below {{expected a consumer for each team}}
+#schedule = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2, teams = 2>
+
+// -----
+
+// expected-error @below {{expected columns (256) to be 64 or 128 for each of the 1 consumers that share them}}
+#schedule = #moe.schedule<unit = wgmma, rows = 8, step = 8, columns = 256, depth = 64, stages = 2, consumers = 2, teams = 2>
+
+// -----
+
+// expected-error @below {{rows (24) a multiple of step up to 256 for each block}}
+#schedule = #moe.schedule<unit = wgmma, rows = 24, step = 8, columns = 128, depth = 64, stages = 2, blocks = 2>
+
+// -----
+
+// expected-error @below {{rows (528) a multiple of step up to 256 for each block}}
+#schedule = #moe.schedule<unit = wgmma, rows = 528, step = 8, columns = 128, depth = 64, stages = 2, blocks = 2>
+
+// -----
+
+// expected-error @below {{expected at least 64 columns for each block to load}}
+#schedule = #moe.schedule<unit = wgmma, rows = 16, step = 8, columns = 64, depth = 64, stages = 2, blocks = 2>
+
+// -----
+
+// expected-error @below {{expected no depth with fma}}
+#schedule = #moe.schedule<unit = fma, rows = 8, step = 4, columns = 32, depth = 32>
+
+// -----
+
+// expected-error @below {{expected no queue with simd}}
+#schedule = #moe.schedule<unit = simd, rows = 96, step = 6, columns = 64, depth = 32, queue = 1>
+
+// -----
+
+// expected-error @below {{expected depth (48) to be a multiple of 32}}
+#schedule = #moe.schedule<unit = simd, rows = 96, step = 6, columns = 64, depth = 48>
+
+// -----
+
+// expected-error @below {{expected rows times the sum of depth and columns to be at most 262144}}
+#schedule = #moe.schedule<unit = simd, rows = 512, step = 6, columns = 64, depth = 512>
+
+// -----
+
+// expected-error @below {{expected step (32) to be at most 16}}
+#schedule = #moe.schedule<unit = dot, rows = 96, step = 32, columns = 64, depth = 32>
+
+// -----
+
+// expected-error @below {{expected step (8) to be 16 or 32, and rows (96) a multiple of it}}
+#schedule = #moe.schedule<unit = amx, rows = 96, step = 8, columns = 64, depth = 32>
+
+// -----
+
+// expected-error @below {{expected step (32) to be 16 or 32, and rows (48) a multiple of it}}
+#schedule = #moe.schedule<unit = amx, rows = 48, step = 32, columns = 64, depth = 32>

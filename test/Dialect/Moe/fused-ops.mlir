@@ -32,7 +32,7 @@ func.func @fewest_clauses(%x: !tokens, %ids: tensor<?x2xi32>) {
 
 // CHECK-LABEL: func @all_clauses
 // CHECK-SAME:    (%[[X:.+]]: tensor<?x64xbf16>, %[[IDS:.+]]: tensor<?x2xi32>, %[[W:.+]]: tensor<?x2xf32>)
-// CHECK:         %[[PLAN:.+]] = moe.sort %[[IDS]] groups 8 tile_rows 16 :
+// CHECK:         %[[PLAN:.+]] = moe.sort %[[IDS]] groups 8 :
 // CHECK:         %[[ROWS:.+]] = moe.gather
 // CHECK:         %[[H:.+]] = moe.fused_gemm %[[X]], [@a, @b] by %[[PLAN]]
 // CHECK-SAME:      weighted(%[[W]] : tensor<?x2xf32>) extras(%[[ROWS]] : !moe.rows<8, 64xbf16>)
@@ -43,7 +43,7 @@ func.func @fewest_clauses(%x: !tokens, %ids: tensor<?x2xi32>) {
 // CHECK:         moe.fused_combine %[[H]] by %[[PLAN]]
 // CHECK-SAME:      weighted(%[[W]] : tensor<?x2xf32>) extras(%[[X]] : tensor<?x64xbf16>)
 func.func @all_clauses(%x: !tokens, %ids: tensor<?x2xi32>, %w: tensor<?x2xf32>) {
-  %plan = moe.sort %ids groups 8 tile_rows 16 : tensor<?x2xi32>
+  %plan = moe.sort %ids groups 8 : tensor<?x2xi32>
   %rows = moe.gather %x, %plan : !tokens -> !rows
   %h = moe.fused_gemm %x, [@a, @b] by %plan weighted(%w : tensor<?x2xf32>) extras(%rows : !rows)
       schedule <unit = fma, rows = 16, step = 4, columns = 64> packed @ab : !tokens -> !rows {

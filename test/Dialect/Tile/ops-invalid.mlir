@@ -45,8 +45,26 @@ func.func @no_phase() {
 // -----
 
 func.func @product_in_a_phase(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x64x32xf16>) {
-  // expected-error @below {{expected a kernel with a product to have one phase}}
+  // expected-error @below {{expected a product only in a phase that spreads over the device}}
   tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 32
+          schedule <unit = fma, rows = 8, step = 4, columns = 32>
+          : memref<?x64xf16>, memref<1x1x64x32xf16> {
+      ^bb0(%row: i32, %p: vector<32xf32>):
+      }
+    }
+    tile.for_each %i < %n max 1 {
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @repeated_product(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x64x32xf16>) {
+  // expected-error @below {{expected a product only in a phase that spreads over the device}}
+  tile.kernel "k" repeating {
     tile.for_each %i < %n max 1 {
       tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 32
           schedule <unit = fma, rows = 8, step = 4, columns = 32>
@@ -92,6 +110,17 @@ func.func @wide_index(%n: i32) {
     "tile.for_each"(%n) <{max_count = 1}> ({
     ^bb0(%i: i64):
     }) : (i32) -> ()
+  }
+  return
+}
+
+// -----
+
+func.func @queue_of_floats(%n: i32, %queue: memref<1xf32>) {
+  tile.kernel "k" {
+    // expected-error @below {{operand #1 must be 1D memref of 32-bit signless integer values}}
+    tile.for_each %i < %n max 1 queue %queue : memref<1xf32> {
+    }
   }
   return
 }
@@ -271,6 +300,134 @@ func.func @wgmma_of_another_layout(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1
           schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
           : memref<?x64xf16>, memref<1x1x1x64x64xf16> {
       ^bb0(%row: i32, %p: vector<64xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @missing_queue(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x1x64x64xf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected the tile.for_each to have a queue, as the schedule has}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 8
+          schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2, queue = 1>
+          : memref<?x64xf16>, memref<1x1x1x64x64xf16> {
+      ^bb0(%row: i32, %p: vector<64xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @panel_of_another_unit(%n: i32, %x: memref<?x64xbf16>, %w: memref<1x1x32x16x2xbf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected weights in the layout of its unit; run moe-pack-weights}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 16
+          schedule <unit = dot, rows = 96, step = 6, columns = 64, depth = 32>
+          : memref<?x64xbf16>, memref<1x1x32x16x2xbf16> {
+      ^bb0(%row: i32, %p: vector<64xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @part_of_a_panel(%n: i32, %x: memref<?x64xf32>, %w: memref<1x1x64x16xf32>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected weights in the layout of its unit; run moe-pack-weights}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 16
+          schedule <unit = simd, rows = 96, step = 6, columns = 24, depth = 32>
+          : memref<?x64xf32>, memref<1x1x64x16xf32> {
+      ^bb0(%row: i32, %p: vector<24xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @short_runs(%n: i32, %x: memref<?x64xf32>, %w: memref<1x1x64x16xf32>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected weights in the layout of its unit; run moe-pack-weights}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 8
+          schedule <unit = simd, rows = 96, step = 6, columns = 16, depth = 32>
+          : memref<?x64xf32>, memref<1x1x64x16xf32> {
+      ^bb0(%row: i32, %p: vector<16xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @unpaired_bf16(%n: i32, %x: memref<?x64xbf16>, %w: memref<1x1x64x16xbf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected weights in the layout of its unit; run moe-pack-weights}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 16
+          schedule <unit = simd, rows = 96, step = 6, columns = 16, depth = 32>
+          : memref<?x64xbf16>, memref<1x1x64x16xbf16> {
+      ^bb0(%row: i32, %p: vector<16xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @dot_of_f16(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x64x64xf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected bf16 operands for dot and amx}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 64
+          schedule <unit = dot, rows = 96, step = 6, columns = 64, depth = 32>
+          : memref<?x64xf16>, memref<1x1x64x64xf16> {
+      ^bb0(%row: i32, %p: vector<64xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @amx_of_f32_rows(%n: i32, %x: memref<?x64xf32>, %w: memref<1x1x32x32x2xbf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected bf16 operands for dot and amx}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 32
+          schedule <unit = amx, rows = 96, step = 32, columns = 32, depth = 32>
+          : memref<?x64xf32>, memref<1x1x32x32x2xbf16> {
+      ^bb0(%row: i32, %p: vector<32xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @amx_with_a_tail(%n: i32, %x: memref<?x48xbf16>, %w: memref<1x1x24x32x2xbf16>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected a depth that is a multiple of 32 for amx}}
+      tile.matmul %x[%i for %n], %w[%n, %n] split %n interleave 32
+          schedule <unit = amx, rows = 96, step = 32, columns = 32, depth = 32>
+          : memref<?x48xbf16>, memref<1x1x24x32x2xbf16> {
+      ^bb0(%row: i32, %p: vector<32xf32>):
       }
     }
   }

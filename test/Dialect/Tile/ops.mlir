@@ -93,6 +93,37 @@ func.func @products(%n: i32, %x: memref<?x128xbf16>, %sources: memref<16xi32>,
   return
 }
 
+// CHECK-LABEL: func @repeating_with_a_queue
+// CHECK-SAME:    (%[[N:.+]]: i32, %[[X:.+]]: memref<?x128xbf16>, %[[QUEUE:.+]]: memref<1xi32>)
+// CHECK:         tile.kernel "product" repeating {
+// CHECK:           tile.buffer : memref<4xi32>
+// CHECK:           tile.for_each %{{.+}} < %[[N]] max 1 {
+// CHECK:           tile.for_each %{{.+}} < %[[N]] max 64 queue %[[QUEUE]] : memref<1xi32> attributes {note} {
+// CHECK:             tile.matmul {{.*}} queue = 1>
+// CHECK:         tile.kernel "loops" repeating expanded <unit = fma,
+func.func @repeating_with_a_queue(%n: i32, %x: memref<?x128xbf16>, %queue: memref<1xi32>) {
+  %blocks = tile.weight @blocks : memref<8x1x2x64x64xbf16>
+  tile.kernel "product" repeating {
+    %local = tile.buffer : memref<4xi32>
+    tile.for_each %i < %n max 1 {
+    }
+    tile.for_each %i < %n max 64 queue %queue : memref<1xi32> attributes {note} {
+      tile.matmul %x[%i for %n], %blocks[%n, %n] split %n interleave 8
+          schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2, queue = 1>
+          : memref<?x128xbf16>, memref<8x1x2x64x64xbf16> {
+      ^bb0(%row: i32, %product: vector<64xf32>):
+      }
+    }
+  }
+  tile.kernel "loops" repeating expanded <unit = fma, rows = 8, step = 4, columns = 32> {
+    tile.for_each %i < %n max 1 {
+    }
+    tile.for_each %i < %n max 64 {
+    }
+  }
+  return
+}
+
 func.func private @lowered()
 
 // CHECK-LABEL: func @launches
