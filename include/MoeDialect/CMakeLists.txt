@@ -13,7 +13,7 @@ moe_tablegen(Tile/TileOps.td Tile/TileDialect.h.inc -gen-dialect-decls -dialect=
 moe_tablegen(Tile/TileOps.td Tile/TileDialect.cpp.inc -gen-dialect-defs -dialect=tile)
 moe_tablegen(Tile/TileOps.td Tile/TileTypes.h.inc -gen-typedef-decls -typedefs-dialect=tile)
 moe_tablegen(Tile/TileOps.td Tile/TileTypes.cpp.inc -gen-typedef-defs -typedefs-dialect=tile)
-moe_tablegen(Tile/TileOps.td Tile/TileOps.h.inc -gen-op-decls)
-moe_tablegen(Tile/TileOps.td Tile/TileOps.cpp.inc -gen-op-defs)
+moe_tablegen(Tile/TileRankOps.td Tile/TileOps.h.inc -gen-op-decls)
+moe_tablegen(Tile/TileRankOps.td Tile/TileOps.cpp.inc -gen-op-defs)
 
 moe_tablegen(Transforms/Passes.td Transforms/Passes.h.inc -gen-pass-decls -name Moe)

@@ -35,6 +35,8 @@ public:
   Status check(const std::string &name, const Shape &shape) const override;
   Status read(const std::string &name, const Shape &shape, int64_t first,
               int64_t count, DType type, void *into) const override;
+  Status readRuns(const std::string &name, const Shape &shape, const Runs &runs,
+                  DType type, void *into) const override;
 
 private:
   class Shards;

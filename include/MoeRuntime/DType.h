@@ -1,4 +1,4 @@
-//===- DType.h - Floating-point storage types -------------------*- C++ -*-===//
+//===- DType.h - Storage types ----------------------------------*- C++ -*-===//
 
 #ifndef MOERUNTIME_DTYPE_H
 #define MOERUNTIME_DTYPE_H
@@ -10,16 +10,16 @@
 
 namespace moert {
 
-enum class DType : uint8_t { BF16, F16, F32, F64 };
+enum class DType : uint8_t { BF16, F16, F32, F64, I32 };
 
 size_t sizeOf(DType type);
 
-/// "bf16", "f16", "f32" or "f64".
+/// "bf16", "f16", "f32", "f64" or "i32".
 const char *nameOf(DType type);
 std::optional<DType> parseDType(std::string_view name);
 
 /// Converts `count` values, rounding once, to nearest even. Neither pointer
-/// needs any alignment.
+/// needs any alignment. A float that becomes an integer must be one.
 void convert(const void *from, DType fromType, void *to, DType toType,
              size_t count);
 

@@ -7,7 +7,6 @@
 #include "MoeRuntime/ModuleAbi.h"
 
 #include <functional>
-#include <limits>
 
 namespace moert {
 
@@ -28,33 +27,9 @@ struct Module {
 /// Device memory, aligned to 256 bytes. It must not outlive its device.
 using Buffer = std::unique_ptr<void, std::function<void(void *)>>;
 
-struct ForwardArguments {
-  int64_t numTokens = 0;
-  /// Packed, distinct and aligned to 16 bytes.
-  const void *input = nullptr;
-  void *output = nullptr;
-  /// May hold garbage, and may serve other layers between forwards.
-  void *workspace = nullptr;
-  void *const *weights = nullptr;
-  /// Stops after this many kernels, which is how each one's time is measured.
-  int64_t maxLaunches = std::numeric_limits<int64_t>::max();
-};
-
-/// A module that is ready to run on a device.
-class Executor {
-public:
-  explicit Executor(const Module &module) : module(module) {}
-  virtual ~Executor() = default;
-
-  /// Allocates nothing. On a GPU it enqueues the kernels and does not wait.
-  Status forward(const ForwardArguments &arguments);
-
-protected:
-  /// Runs the module's host code, for arguments that have been checked.
-  virtual Status run(const ForwardArguments &arguments) = 0;
-
-  const Module &module;
-};
+class Communicator;
+class Executor;
+class Group;
 
 /// Runs recorded forwards, waits for them, and returns their microseconds.
 using Replay = std::function<Result<double>()>;
@@ -70,6 +45,8 @@ struct DeviceInfo {
   int32_t processors = 0;
   /// Such as 90 for Hopper; 0 for a CPU.
   int32_t computeCapability = 0;
+  /// Tells the GPUs of one host apart.
+  std::string place{};
 };
 
 /// Operations take effect in the order of their calls.
@@ -87,13 +64,22 @@ public:
   virtual Status upload(void *to, const void *from, size_t bytes) = 0;
   /// Waits for earlier forwards, and reports their faults.
   virtual Status download(void *to, const void *from, size_t bytes) = 0;
+  /// Within the device; it may be recorded.
+  virtual Status copy(void *to, const void *from, size_t bytes) = 0;
   virtual Status fill(void *to, uint8_t value, size_t bytes) = 0;
 
   /// Does all slow work. `module` must outlive the result.
   virtual Result<std::unique_ptr<Executor>> load(const Module &module) = 0;
 
-  /// Records the forwards that `body` makes: on a GPU, as a CUDA graph.
-  virtual Result<Replay> record(std::function<Status()> body) = 0;
+  /// Links the devices of all ranks, which call it together. `sharesDevice`
+  /// says that some of them use the same one. Both must outlive the result.
+  virtual Result<std::unique_ptr<Communicator>> connect(Group &group,
+                                                        bool sharesDevice) = 0;
+
+  /// Records the forwards that `body` makes. A GPU makes a CUDA graph of them
+  /// if they are `capturable`; otherwise each replay calls `body`.
+  virtual Result<Replay> record(std::function<Status()> body,
+                                bool capturable) = 0;
 };
 
 std::unique_ptr<Device> openCpu();
@@ -101,8 +87,11 @@ std::unique_ptr<Device> openCpu();
 /// Asks Linux to let this process use AMX. Returns whether it may.
 bool enableAmx();
 
-/// Opens the first visible GPU. Loads the driver, so nothing links against it.
-Result<std::unique_ptr<Device>> openGpu();
+/// Opens a visible GPU, counting round them. Loads the driver, so nothing links
+/// against it.
+Result<std::unique_ptr<Device>> openGpu(int index = 0);
+/// At least 1, or why there is none. Opens none of them.
+Result<int> countGpus();
 
 /// The versions of the CUDA driver and of NCCL, or why they cannot be loaded.
 Result<std::string> getCudaVersion();

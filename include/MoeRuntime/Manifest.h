@@ -30,6 +30,16 @@ struct WeightRecipe {
     }
   };
 
+  struct Cut {
+    /// "none", "ep", "tp" or "all".
+    std::string axis;
+    int64_t whole;
+
+    bool operator==(const Cut &other) const {
+      return axis == other.axis && whole == other.whole;
+    }
+  };
+
   DType type;
   /// The shape of each projection: a vector, a matrix or one for each expert.
   Shape shape;
@@ -37,10 +47,13 @@ struct WeightRecipe {
   std::vector<Source> sources;
   /// Absent for a vector.
   std::optional<Layout> layout;
+  /// For each dimension, as in `#moe.shard`.
+  std::vector<Cut> cuts;
 
   bool operator==(const WeightRecipe &other) const {
     return type == other.type && shape == other.shape &&
-           sources == other.sources && layout == other.layout;
+           sources == other.sources && layout == other.layout &&
+           cuts == other.cuts;
   }
 };
 
@@ -64,14 +77,34 @@ struct Manifest {
     std::string unit;
     std::string schedule;
   };
+  struct Mesh {
+    int ep = 1;
+    int tp = 1;
+    bool splitsTokens = false;
+
+    int getNumRanks() const { return ep * tp; }
+    /// Of `rank` on the axis with that name.
+    int getPosition(std::string_view axis, int rank) const;
+  };
+  /// All 0 without peer memory.
+  struct Window {
+    int64_t bytes;
+    /// What goes to every rank for a token, and what to those that need it.
+    int64_t idBytes;
+    int64_t rowBytes;
+  };
   struct Variant {
     int64_t maxTokens;
     int64_t workspaceBytes;
+    Window window;
+    std::string dispatcher;
+    bool isCapturable;
     std::vector<Launch> launches;
   };
 
   /// What the schedules were chosen for: "cpu", "gpu" or "sm_90a".
   std::string target;
+  Mesh mesh;
   Tokens input;
   Tokens output;
   std::vector<WeightRecipe> weights;
@@ -83,8 +116,11 @@ struct Manifest {
   /// Reads the text that the compiler wrote into a module.
   static Result<Manifest> parse(std::string_view text);
 
-  /// The variant that `numTokens` runs; null if that is too many.
+  /// The variant of the first round of `numTokens` tokens.
   const Variant *findVariant(int64_t numTokens) const;
+  /// Whether a CUDA graph can capture all rounds of `numTokens` tokens.
+  bool isCapturable(int64_t numTokens) const;
+  int64_t getWindowBytes() const;
   /// The workspace that serves every variant.
   int64_t getWorkspaceBytes() const;
 };

@@ -21,6 +21,25 @@ constexpr int64_t kTensorMapBytes = 128;
 /// `nextItem` starts at 0 and is shared by the workers.
 using CpuKernel = void (*)(void **arguments, int32_t *nextItem);
 
+/// Each is the `tile` op of its name.
+enum class CollectiveKind : int32_t {
+  AllReduce,
+  AllGather,
+  ReduceScatter,
+  AllToAll,
+  SendRows,
+  ReturnRows
+};
+
+/// One buffer's part in a collective.
+struct Transfer {
+  const void *source;
+  void *target;
+  int64_t rowElements;
+  /// A `DType`.
+  int64_t type;
+};
+
 /// No call returns a status. The runtime keeps the first error, skips the calls
 /// that follow, and reports it when the forward returns.
 struct RuntimeCalls {
@@ -32,15 +51,57 @@ struct RuntimeCalls {
   /// `sizes` holds the three dimensions of a `tile.tensor_map`, then its box.
   void (*encodeTensorMap)(RuntimeCalls *, void *map, void *buffer,
                           const int64_t *sizes);
+  void (*startCollective)(RuntimeCalls *, CollectiveKind kind, int32_t rows,
+                          int32_t numTransfers, const Transfer *transfers);
+  /// Waits for all collectives that have started.
+  void (*await)(RuntimeCalls *);
+  int32_t (*readCounts)(RuntimeCalls *, const void *outgoing,
+                        const void *incoming);
 };
 
-/// Does nothing for 0 tokens. `weights` follows the manifest's order.
-using Forward = void (*)(RuntimeCalls *, int32_t numTokens, const void *input,
-                         void *output, void *workspace, void *const *weights);
+/// What one round of a forward works on.
+struct Frame {
+  int32_t numTokens;
+  /// The largest `numTokens` of any rank, which is at least 1.
+  int32_t groupTokens;
+  int32_t rank;
+  /// The layer's arguments, then its results.
+  void *const *tensors;
+  void *workspace;
+  /// In the manifest's order.
+  void *const *weights;
+  void *window;
+};
+
+using Forward = void (*)(RuntimeCalls *, const Frame *);
 
 /// A `Forward`, and the manifest as a C string of JSON.
 constexpr const char *kForwardSymbol = "moe_entry";
 constexpr const char *kManifestSymbol = "moe_manifest";
+
+/// The start of a window of peer memory. A `WindowPeer` for each rank follows.
+struct alignas(32) WindowHeader {
+  /// The signals that this rank has given.
+  int32_t epoch;
+  /// Ends every wait once it is not 0.
+  int32_t abandoned;
+  /// On a CPU, a kernel calls it while it waits.
+  void (*pause)(WindowHeader *);
+  void *context;
+};
+
+struct alignas(32) WindowPeer {
+  /// From this window to that rank's, in bytes.
+  int64_t distance;
+  /// That rank's epoch, which it writes here.
+  int32_t epoch;
+  /// The tokens that this rank has written to that one.
+  uint32_t rowsSent;
+};
+
+constexpr int64_t getWindowHeaderBytes(int64_t numRanks) {
+  return sizeof(WindowHeader) + numRanks * sizeof(WindowPeer);
+}
 
 } // namespace moert
 

@@ -28,6 +28,22 @@ public:
   virtual Status read(const std::string &name, const Shape &shape,
                       int64_t first, int64_t count, DType type,
                       void *into) const = 0;
+
+  /// `numRuns` such ranges, `stride` elements apart, one after another.
+  struct Runs {
+    int64_t first;
+    int64_t count;
+    int64_t numRuns;
+    int64_t stride;
+  };
+  virtual Status readRuns(const std::string &name, const Shape &shape,
+                          const Runs &runs, DType type, void *into) const {
+    for (int64_t run = 0; run < runs.numRuns; ++run)
+      MOE_TRY(
+          read(name, shape, runs.first + run * runs.stride, runs.count, type,
+               static_cast<char *>(into) + run * runs.count * sizeOf(type)));
+    return {};
+  }
 };
 
 /// A source that holds every tensor. An element depends on the seed, the name

@@ -17,9 +17,9 @@ struct Weights {
 /// The memory that `loadWeights` takes.
 size_t getWeightBytes(const std::vector<WeightRecipe> &recipes);
 
-/// Applies `recipes`. Checks every tensor before it allocates, and holds only a
-/// few panels on the host at a time.
-Result<Weights> loadWeights(const std::vector<WeightRecipe> &recipes,
+/// Reads the part of `rank`, and no other. Checks each of its tensors before it
+/// allocates, and holds only a few panels on the host at a time.
+Result<Weights> loadWeights(const Manifest &manifest, int rank,
                             const TensorSource &source, Device &device);
 
 } // namespace moert

@@ -3,6 +3,7 @@ moe_add_library(MoeCodegen SOURCES
   Builder/Memory.cpp
   Builder/Outliner.cpp
   Builder/TileBuilder.cpp
+  Builder/Window.cpp
   Cpu/Blocking.cpp
   Cpu/CpuLowering.cpp
   Cpu/MicroKernels.cpp
@@ -16,9 +17,11 @@ moe_add_library(MoeCodegen SOURCES
   Hopper/Queue.cpp
   Hopper/Ring.cpp
   Hopper/WorkItem.cpp
+  Kernels/Dispatchers.cpp
   Kernels/Elementwise.cpp
   Kernels/Gemm.cpp
   Kernels/HostFunction.cpp
+  Kernels/Replicated.cpp
   Kernels/Route.cpp
   Kernels/Sort.cpp
   LINK MoeDialect)

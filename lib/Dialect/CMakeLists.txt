@@ -2,6 +2,7 @@ moe_add_library(MoeDialect SOURCES
   Moe/MoeDialect.cpp
   Moe/MoeFusedOps.cpp
   Moe/MoeOps.cpp
+  Moe/MoeShardedOps.cpp
   Moe/Schedule.cpp
   Moe/Verifiers.cpp
   Tile/TileDialect.cpp

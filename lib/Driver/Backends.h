@@ -38,6 +38,9 @@ moert::Result<std::string> compileHostCode(ModuleOp lowered,
 /// Links the host code into this process.
 moert::Result<CompiledLayer> load(Artifact artifact);
 
+/// Changes with the `ptxas` that would be used.
+std::string describeAssembler();
+
 /// Takes the GPU kernels out of a lowered module, and compiles them on all
 /// cores.
 moert::Result<std::vector<moert::GpuImage>> compileGpuCode(ModuleOp lowered);

@@ -51,6 +51,8 @@ CacheEntry::CacheEntry(ModuleOp layer, const CompileOptions &options)
   llvm::raw_string_ostream os(key);
   llvm::orc::JITTargetMachineBuilder host = getHost(options);
   os << '\n' << host.getCPU() << ' ' << host.getFeatures().getString() << '\n';
+  if (options.forGpu)
+    os << describeAssembler() << '\n';
   // The text of a pipeline has every option of every pass.
   PassManager passes(layer.getContext());
   buildPipeline(passes, options);

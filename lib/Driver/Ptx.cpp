@@ -33,13 +33,27 @@ static std::unique_ptr<llvm::TargetMachine> createMachine(DeviceKind kind) {
                                 "+ptx80", llvm::TargetOptions(), std::nullopt));
 }
 
+static llvm::ErrorOr<std::string> findAssembler() {
+  auto program = llvm::sys::findProgramByName("ptxas");
+  return program
+             ? program
+             : llvm::sys::findProgramByName("ptxas", {"/usr/local/cuda/bin"});
+}
+
+/// Its size tells versions apart, and is the same on every host that has one.
+std::string moe::describeAssembler() {
+  auto program = findAssembler();
+  uint64_t size = 0;
+  return program && !llvm::sys::fs::file_size(*program, size)
+             ? std::to_string(size)
+             : "none";
+}
+
 /// Assembles Hopper PTX with `ptxas`. Returns nothing if there is none or it
 /// fails, which leaves the work to the driver.
 static std::string assemble(StringRef ptx) {
   namespace sys = llvm::sys;
-  auto program = sys::findProgramByName("ptxas");
-  if (!program)
-    program = sys::findProgramByName("ptxas", {"/usr/local/cuda/bin"});
+  auto program = findAssembler();
   SmallString<128> input;
   SmallString<128> output;
   int descriptor = -1;

@@ -39,7 +39,7 @@ static void declareWeight(ImplicitLocOpBuilder &b, const Weight &weight,
   }
   WeightOp::create(b, b.getStringAttr(weight.symbol),
                    TypeAttr::get(RankedTensorType::get(weight.shape, element)),
-                   b.getStringAttr(weight.source), part, numParts);
+                   b.getStringAttr(weight.source), part, numParts, ShardAttr());
 }
 
 namespace {

@@ -7,7 +7,17 @@ add_library(MoeRuntime STATIC
   Cuda/CudaDevice.cpp
   Cuda/CudaExecutor.cpp
   Cuda/Libraries.cpp
+  Cuda/NcclCommunicator.cpp
+  Echo.cpp
   Executor.cpp
+  Group/Channel.cpp
+  Group/Hub.cpp
+  Group/Launchers.cpp
+  Group/LocalRanks.cpp
+  Group/Member.cpp
+  Group/Rendezvous.cpp
+  GroupCommunicator.cpp
+  HostCommunicator.cpp
   Manifest.cpp
   Weights.cpp)
 target_include_directories(MoeRuntime PRIVATE ${PROJECT_SOURCE_DIR}/lib)

@@ -1,8 +1,9 @@
 //===- CpuDevice.cpp - Running on the host's cores ------------------------===//
 
-#include "MoeRuntime/Device.h"
+#include "MoeRuntime/Executor.h"
 #include "MoeRuntime/ThreadPool.h"
 #include "Runtime/CpuCeilings.h"
+#include "Runtime/GroupCommunicator.h"
 
 #include <chrono>
 #include <cstring>
@@ -15,10 +16,6 @@ using namespace moert;
 
 namespace {
 
-struct CpuCalls : RuntimeCalls {
-  int64_t launchesLeft;
-};
-
 struct Launch {
   CpuKernel kernel;
   void **arguments;
@@ -27,25 +24,23 @@ struct Launch {
 
 class CpuExecutor : public Executor {
 public:
-  using Executor::Executor;
+  CpuExecutor(const Module &module, Device &device)
+      : Executor(module, device) {}
 
 private:
-  static void launch(RuntimeCalls *calls, CpuKernel kernel, int32_t maxWorkers,
-                     void **arguments) {
-    if (static_cast<CpuCalls *>(calls)->launchesLeft-- <= 0)
-      return;
+  using Executor::launch;
+  Status launch(CpuKernel kernel, int32_t maxWorkers,
+                void **arguments) override {
     Launch state{kernel, arguments};
     auto work = [](void *context) {
       auto *shared = static_cast<Launch *>(context);
       shared->kernel(shared->arguments, &shared->nextItem);
     };
-    runOnWorkers(maxWorkers, work, &state);
-  }
-
-  Status run(const ForwardArguments &a) override {
-    CpuCalls calls{{launch, nullptr, nullptr}, a.maxLaunches};
-    module.forward(&calls, static_cast<int32_t>(a.numTokens), a.input, a.output,
-                   a.workspace, a.weights);
+    // A kernel of one block may wait for other ranks, which need the pool.
+    if (maxWorkers == 1)
+      work(&state);
+    else
+      runOnWorkers(maxWorkers, work, &state);
     return {};
   }
 };
@@ -67,6 +62,9 @@ public:
   Status download(void *to, const void *from, size_t bytes) override {
     return upload(to, from, bytes);
   }
+  Status copy(void *to, const void *from, size_t bytes) override {
+    return upload(to, from, bytes);
+  }
   Status fill(void *to, uint8_t value, size_t bytes) override {
     std::memset(to, value, bytes);
     return {};
@@ -75,10 +73,14 @@ public:
   Result<std::unique_ptr<Executor>> load(const Module &module) override {
     if (!module.manifest.gpuKernels.empty())
       return fail("the module was compiled for a GPU");
-    return std::make_unique<CpuExecutor>(module);
+    return std::make_unique<CpuExecutor>(module, *this);
   }
 
-  Result<Replay> record(std::function<Status()> body) override {
+  Result<std::unique_ptr<Communicator>> connect(Group &group, bool) override {
+    return makeHostCommunicator(*this, group);
+  }
+
+  Result<Replay> record(std::function<Status()> body, bool) override {
     return Replay([body = std::move(body)]() -> Result<double> {
       auto start = std::chrono::steady_clock::now();
       MOE_TRY(body());

@@ -1,18 +1,177 @@
-//===- Executor.cpp - What every forward checks ---------------------------===//
+//===- Executor.cpp - A module that is ready to run -----------------------===//
 
-#include "MoeRuntime/Device.h"
+#include "MoeRuntime/Executor.h"
+
+#include <algorithm>
+#include <numeric>
 
 using namespace moert;
 
-Status Executor::forward(const ForwardArguments &arguments) {
+struct Executor::Calls : RuntimeCalls {
+  Calls(Executor &self, int64_t maxLaunches);
+
+  /// Runs `call` unless an earlier one has failed.
+  template <typename Call>
+  static void attempt(RuntimeCalls *base, Call call) {
+    auto &calls = *static_cast<Calls *>(base);
+    if (calls.status.ok())
+      calls.status = call(calls, calls.self);
+  }
+
+  Executor &self;
+  int64_t launchesLeft;
+  /// Whether the last thing on the device is a kernel, and no collective.
+  bool followsKernel = true;
+  Status status;
+};
+
+Executor::Calls::Calls(Executor &self, int64_t maxLaunches)
+    : RuntimeCalls{}, self(self), launchesLeft(maxLaunches) {
+  launchCpu = [](RuntimeCalls *base, CpuKernel kernel, int32_t workers,
+                 void **arguments) {
+    attempt(base, [&](Calls &calls, Executor &self) -> Status {
+      if (calls.launchesLeft-- > 0)
+        MOE_TRY(self.launch(kernel, workers, arguments));
+      return self.communicator ? self.communicator->pulse() : Status();
+    });
+  };
+  launchGpu = [](RuntimeCalls *base, int32_t kernel, int32_t blocks,
+                 void **arguments) {
+    attempt(base, [&](Calls &calls, Executor &self) {
+      return calls.launchesLeft-- > 0
+                 ? self.launch(kernel, blocks, arguments,
+                               std::exchange(calls.followsKernel, true))
+                 : Status();
+    });
+  };
+  RuntimeCalls::encodeTensorMap = [](RuntimeCalls *base, void *map,
+                                     void *buffer, const int64_t *sizes) {
+    attempt(base, [&](Calls &, Executor &self) {
+      return self.encodeTensorMap(map, buffer, sizes);
+    });
+  };
+  RuntimeCalls::startCollective = [](RuntimeCalls *base, CollectiveKind kind,
+                                     int32_t rows, int32_t numTransfers,
+                                     const Transfer *transfers) {
+    attempt(base, [&](Calls &calls, Executor &self) {
+      calls.followsKernel = false;
+      return self.startCollective(kind, rows, numTransfers, transfers);
+    });
+  };
+  await = [](RuntimeCalls *base) {
+    attempt(base, [&](Calls &calls, Executor &self) {
+      calls.followsKernel = false;
+      return self.communicator->await();
+    });
+  };
+  RuntimeCalls::readCounts = [](RuntimeCalls *base, const void *outgoing,
+                                const void *incoming) {
+    int32_t total = 0;
+    attempt(base, [&](Calls &, Executor &self) -> Status {
+      MOE_TRY(self.readCounts(outgoing, incoming));
+      total = std::accumulate(self.incomingRows.begin(),
+                              self.incomingRows.end(), 0);
+      return {};
+    });
+    return total;
+  };
+}
+
+Executor::Executor(const Module &module, Device &device)
+    : module(module), device(device),
+      evenRows(module.manifest.mesh.getNumRanks()), outgoingRows(evenRows),
+      incomingRows(evenRows) {}
+
+Status Executor::launch(CpuKernel, int32_t, void **) {
+  return fail("the module has kernels for a CPU");
+}
+
+Status Executor::launch(int32_t, int32_t, void **, bool) {
+  return fail("the module has kernels for a GPU");
+}
+
+Status Executor::encodeTensorMap(void *, void *, const int64_t *) {
+  return fail("the module has kernels for a GPU");
+}
+
+Status Executor::connect(Communicator &given) {
   const Manifest &manifest = module.manifest;
-  if (arguments.numTokens < 0 || !manifest.findVariant(arguments.numTokens))
-    return fail("the layer was compiled for 0 to ",
-                manifest.variants.back().maxTokens, " tokens, not ",
-                arguments.numTokens);
+  if (given.getSize() != manifest.mesh.getNumRanks())
+    return fail("the layer was compiled for ", manifest.mesh.getNumRanks(),
+                " ranks, not ", given.getSize());
+  if (manifest.getWindowBytes() > 0) {
+    MOE_ASSIGN(window, given.openWindow(manifest.getWindowBytes()));
+  }
+  communicator = &given;
+  return {};
+}
+
+Status Executor::readCounts(const void *outgoing, const void *incoming) {
+  MOE_TRY(communicator->readCounts(outgoing, outgoingRows.data()));
+  return communicator->readCounts(incoming, incomingRows.data());
+}
+
+Status Executor::startCollective(CollectiveKind kind, int32_t rows,
+                                 int32_t numTransfers,
+                                 const Transfer *transfers) {
+  Collective collective{kind, transfers,           numTransfers,
+                        rows, outgoingRows.data(), incomingRows.data()};
+  if (kind == CollectiveKind::AllToAll) {
+    std::fill(evenRows.begin(), evenRows.end(), rows);
+    collective.outgoing = collective.incoming = evenRows.data();
+  } else if (kind == CollectiveKind::ReturnRows) {
+    std::swap(collective.outgoing, collective.incoming);
+  }
+  int64_t size = communicator->getSize();
+  int64_t sent = (size - 1) * rows;
+  if (kind == CollectiveKind::SendRows || kind == CollectiveKind::ReturnRows) {
+    collective.kind = CollectiveKind::AllToAll;
+    sent =
+        std::accumulate(collective.outgoing, collective.outgoing + size,
+                        -int64_t{collective.outgoing[communicator->getRank()]});
+    traffic.rows += kind == CollectiveKind::SendRows ? sent : 0;
+  }
+  for (int32_t i = 0; i < numTransfers; ++i) {
+    int64_t bytes = sent * getRowBytes(transfers[i]);
+    traffic.bytes +=
+        kind == CollectiveKind::AllReduce ? 2 * bytes / size : bytes;
+  }
+  return communicator->start(collective);
+}
+
+/// A token that goes through peer memory is counted with its reply, though
+/// another rank sends that.
+Result<Traffic> Executor::takeTraffic() {
+  if (window) {
+    std::vector<WindowPeer> peers(communicator->getSize());
+    MOE_TRY(device.download(peers.data(),
+                            static_cast<WindowHeader *>(window.get()) + 1,
+                            peers.size() * sizeof(peers[0])));
+    peers[communicator->getRank()].rowsSent = 0;
+    uint32_t total = 0;
+    for (const WindowPeer &peer : peers)
+      total += peer.rowsSent;
+    int64_t rows = total - std::exchange(windowRowsBefore, total);
+    int64_t rowBytes = 0;
+    for (const Manifest::Variant &variant : module.manifest.variants)
+      rowBytes = std::max(rowBytes, variant.window.rowBytes);
+    traffic.rows += rows;
+    traffic.bytes += rows * rowBytes;
+  }
+  return std::exchange(traffic, {});
+}
+
+Status Executor::checkArguments(const ForwardArguments &arguments) const {
+  const Manifest &manifest = module.manifest;
+  if (manifest.mesh.getNumRanks() > 1 && !communicator)
+    return fail("a sharded layer needs a communicator");
+  if (arguments.numTokens < 0 || (manifest.mesh.splitsTokens &&
+                                  arguments.groupTokens < arguments.numTokens))
+    return fail("expected the token count (", arguments.numTokens,
+                ") to be between 0 and the largest of any rank (",
+                arguments.groupTokens, ")");
   if (arguments.numTokens == 0)
     return {};
-
   auto input = reinterpret_cast<uintptr_t>(arguments.input);
   auto output = reinterpret_cast<uintptr_t>(arguments.output);
   if (input % 16 != 0 || output % 16 != 0)
@@ -20,5 +179,45 @@ Status Executor::forward(const ForwardArguments &arguments) {
   if (input < output + manifest.output.getBytes(arguments.numTokens) &&
       output < input + manifest.input.getBytes(arguments.numTokens))
     return fail("the output must not overlap the input");
-  return run(arguments);
+  return {};
+}
+
+Status Executor::forward(const ForwardArguments &arguments) {
+  MOE_TRY(checkArguments(arguments));
+  const Manifest &manifest = module.manifest;
+  int64_t most =
+      manifest.mesh.splitsTokens ? arguments.groupTokens : arguments.numTokens;
+  int64_t chunk = manifest.variants.back().maxTokens;
+  for (int64_t first = 0; first < most; first += chunk) {
+    auto own = static_cast<int32_t>(
+        std::clamp<int64_t>(arguments.numTokens - first, 0, chunk));
+    auto group = static_cast<int32_t>(std::min(most - first, chunk));
+    // A round without tokens touches neither, but they must be addresses.
+    void *tensors[] = {arguments.workspace, arguments.workspace};
+    if (own > 0) {
+      tensors[0] = static_cast<char *>(const_cast<void *>(arguments.input)) +
+                   manifest.input.getBytes(first);
+      tensors[1] = static_cast<char *>(arguments.output) +
+                   manifest.output.getBytes(first);
+    }
+    if (communicator) {
+      MOE_TRY(communicator->beginRound(group));
+      int64_t size = communicator->getSize();
+      int64_t places =
+          manifest.mesh.splitsTokens ? group : (group + size - 1) / size;
+      traffic.bytes +=
+          (size - 1) * places * manifest.findVariant(group)->window.idBytes;
+    }
+    Frame frame{own,
+                group,
+                communicator ? communicator->getRank() : 0,
+                tensors,
+                arguments.workspace,
+                arguments.weights,
+                window.get()};
+    Calls calls(*this, arguments.maxLaunches);
+    module.forward(&calls, &frame);
+    MOE_TRY(calls.status);
+  }
+  return {};
 }

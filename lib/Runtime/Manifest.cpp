@@ -13,18 +13,29 @@ static DType readType(const json &object) {
 }
 
 static WeightRecipe readRecipe(const json &object) {
-  WeightRecipe recipe{readType(object), object["shape"], {}, {}};
+  WeightRecipe recipe{readType(object), object["shape"], {}, {}, {}};
   for (const json &source : object["sources"])
     recipe.sources.push_back({source["name"], source["part"], source["parts"]});
   if (auto layout = object.find("layout"); layout != object.end())
     recipe.layout = {(*layout)["rows"], (*layout)["depth"],
                      (*layout)["interleave"]};
+  for (int64_t size : recipe.shape)
+    recipe.cuts.push_back({"none", size});
+  if (auto shard = object.find("shard"); shard != object.end())
+    for (size_t i = 0; i < recipe.cuts.size(); ++i)
+      recipe.cuts[i] = {(*shard)[i]["axis"], (*shard)[i]["whole"]};
   return recipe;
 }
 
 static Manifest::Variant readVariant(const json &object) {
+  const json &window = object["window"];
   Manifest::Variant variant{
-      object["max_tokens"], object["workspace_bytes"], {}};
+      object["max_tokens"],
+      object["workspace_bytes"],
+      {window["bytes"], window["id_bytes"], window["row_bytes"]},
+      object["dispatcher"],
+      object["capturable"],
+      {}};
   for (const json &launch : object["launches"])
     variant.launches.push_back({launch["label"], launch.value("unit", ""),
                                 launch.value("schedule", "")});
@@ -41,6 +52,8 @@ Result<Manifest> Manifest::parse(std::string_view text) {
 
   Manifest manifest;
   manifest.target = root["target"];
+  const json &mesh = root["mesh"];
+  manifest.mesh = {mesh["ep"], mesh["tp"], mesh["tokens"] == "split"};
   manifest.input = {readType(root["input"]), root["input"]["width"]};
   manifest.output = {readType(root["output"]), root["output"]["width"]};
   for (const json &weight : root["weights"])
@@ -57,7 +70,28 @@ const Manifest::Variant *Manifest::findVariant(int64_t numTokens) const {
   for (const Variant &variant : variants)
     if (numTokens <= variant.maxTokens)
       return &variant;
-  return nullptr;
+  return &variants.back();
+}
+
+bool Manifest::isCapturable(int64_t numTokens) const {
+  int64_t rest = numTokens % variants.back().maxTokens;
+  return findVariant(numTokens)->isCapturable &&
+         (rest == 0 || findVariant(rest)->isCapturable);
+}
+
+int64_t Manifest::getWindowBytes() const {
+  int64_t bytes = 0;
+  for (const Variant &variant : variants)
+    bytes = std::max(bytes, variant.window.bytes);
+  return bytes;
+}
+
+int Manifest::Mesh::getPosition(std::string_view axis, int rank) const {
+  if (axis == "ep")
+    return rank / tp;
+  if (axis == "tp")
+    return rank % tp;
+  return axis == "all" ? rank : 0;
 }
 
 int64_t Manifest::getWorkspaceBytes() const {

@@ -17,4 +17,13 @@ moe_add_library(MoeTransforms SOURCES
   Scheduling/Search.cpp
   Scheduling/Tiling.cpp
   SelectSchedule.cpp
+  Shard.cpp
+  Sharding/Exchange.cpp
+  Sharding/Forecaster.cpp
+  Sharding/Linearity.cpp
+  Sharding/Links.cpp
+  Sharding/Machine.cpp
+  Sharding/Partition.cpp
+  Sharding/Planner.cpp
+  Sharding/Request.cpp
   LINK MoeCodegen)

@@ -6,6 +6,7 @@
 
 #include "Codegen/Builder/Memory.h"
 #include "MoeDialect/Transforms/Passes.h"
+#include "MoeRuntime/DType.h"
 #include "MoeRuntime/ModuleAbi.h"
 #include "Transforms/Manifest.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -20,6 +21,8 @@ namespace mlir::moe {
 
 using namespace mlir;
 using namespace mlir::moe;
+using moert::CollectiveKind;
+using moert::Frame;
 using moert::RuntimeCalls;
 
 namespace {
@@ -33,15 +36,22 @@ public:
   void emit();
 
 private:
-  enum Argument : uint8_t { Calls, Tokens, Input, Output, Workspace, Weights };
-
-  Value argument(Argument which) { return function.getArgument(which); }
+  /// Loads from `offset` bytes past `base`; a pointer unless `type` is given.
+  Value load(Value base, size_t offset, Type type = {});
+  Value readFrame(size_t offset, Type type = {}) {
+    return load(function.getArgument(1), offset, type);
+  }
   Value allocate(int64_t bytes);
   /// Stores `values` in 8-byte slots on the stack, and returns the first.
   Value spill(ArrayRef<Value> values);
-  void callRuntime(size_t fieldOffset, ArrayRef<Value> arguments);
+  Value callRuntime(size_t fieldOffset, ArrayRef<Value> arguments,
+                    Type result = {});
   Value emitTensorMap(tile::TensorMapOp op);
   void emitLaunch(tile::LaunchOp op);
+  template <typename Op>
+  void emitCollective(Op op, CollectiveKind kind);
+  /// Returns what stands for the result of `op`, if it has one.
+  Value emitHostOp(Operation *op);
   void emitVariant(func::FuncOp variant);
 
   KernelBuilder b;
@@ -73,25 +83,30 @@ Value ForwardEmitter::spill(ArrayRef<Value> values) {
   return array;
 }
 
-void ForwardEmitter::callRuntime(size_t fieldOffset,
-                                 ArrayRef<Value> arguments) {
-  Value field =
-      addBytes(b, argument(Calls), b.i64(static_cast<int64_t>(fieldOffset)));
-  SmallVector<Value> operands{LLVM::LoadOp::create(b, pointer, field),
-                              argument(Calls)};
+Value ForwardEmitter::load(Value base, size_t offset, Type type) {
+  return LLVM::LoadOp::create(b, type ? type : pointer,
+                              addBytes(b, base, b.i64(offset)));
+}
+
+Value ForwardEmitter::callRuntime(size_t fieldOffset, ArrayRef<Value> arguments,
+                                  Type result) {
+  Value calls = function.getArgument(0);
+  SmallVector<Value> operands{load(calls, fieldOffset), calls};
   llvm::append_range(operands, arguments);
   auto type = LLVM::LLVMFunctionType::get(
-      LLVM::LLVMVoidType::get(b.getContext()),
+      result ? result : LLVM::LLVMVoidType::get(b.getContext()),
       llvm::to_vector(ValueRange(operands).drop_front().getTypes()));
-  LLVM::CallOp::create(b, type, operands);
+  return LLVM::CallOp::create(b, type, operands).getResult();
 }
 
 Value ForwardEmitter::emitTensorMap(tile::TensorMapOp op) {
+  // A rank may have no tokens, but a tensor map needs some.
+  Val tokens = b.wrap(readFrame(offsetof(Frame, numTokens), b.getI32Type()));
   SmallVector<Value> sizes;
   for (int64_t size : llvm::concat<const int64_t>(op.getShape(), op.getBox()))
-    sizes.push_back(size < 0 ? b.cast<arith::ExtUIOp>(b.wrap(argument(Tokens)),
-                                                      b.getI64Type())
-                             : b.i64(size));
+    sizes.push_back(size < 0
+                        ? b.cast<arith::ExtUIOp>(max(tokens, 1), b.getI64Type())
+                        : b.i64(size));
   Value map = allocate(moert::kTensorMapBytes);
   callRuntime(offsetof(RuntimeCalls, encodeTensorMap),
               {map, values.lookup(op.getBuffer()), spill(sizes)});
@@ -117,31 +132,96 @@ void ForwardEmitter::emitLaunch(tile::LaunchOp op) {
                  arguments});
 }
 
-void ForwardEmitter::emitVariant(func::FuncOp variant) {
-  values.map(variant.getArguments(), function.getArguments().slice(Tokens, 3));
-  for (Operation &inner : variant.front().without_terminator()) {
-    llvm::TypeSwitch<Operation *>(&inner)
-        .Case([&](tile::BufferOp op) {
-          values.map(op.getResult(),
-                     addBytes(b, argument(Workspace),
-                              b.i64(op.getOffsetAttr().getInt())));
-        })
-        .Case([&](tile::WeightOp op) {
-          int64_t position = positionIn(index.weights, op.getWeightAttr());
-          Value slot = addBytes(b, argument(Weights), b.i64(8 * position));
-          values.map(op.getResult(),
-                     LLVM::LoadOp::create(b, pointer, slot).getResult());
-        })
-        .Case([&](tile::TensorMapOp op) {
-          values.map(op.getResult(), emitTensorMap(op));
-        })
-        .Case([&](tile::LaunchOp op) { emitLaunch(op); })
-        .Default([&](Operation *op) { b.clone(*op, values); });
+template <typename Op>
+void ForwardEmitter::emitCollective(Op op, CollectiveKind kind) {
+  SmallVector<Value> transfers;
+  for (auto [source, target] : llvm::zip(op.getSources(), op.getTargets())) {
+    auto type = cast<MemRefType>(source.getType());
+    transfers.append({values.lookup(source), values.lookup(target),
+                      b.i64(type.getDimSize(1)),
+                      b.i64(static_cast<int64_t>(toDType(type)))});
   }
+  callRuntime(offsetof(RuntimeCalls, startCollective),
+              {b.i32(static_cast<int64_t>(kind)), values.lookup(op.getRows()),
+               b.i32(op.getSources().size()), spill(transfers)});
+}
+
+Value ForwardEmitter::emitHostOp(Operation *hostOp) {
+  auto place = [&](size_t field, IntegerAttr offset) {
+    return addBytes(b, readFrame(field), b.i64(offset.getInt()));
+  };
+  auto start = [&](auto op, CollectiveKind kind) {
+    emitCollective(op, kind);
+    return Value();
+  };
+  return llvm::TypeSwitch<Operation *, Value>(hostOp)
+      .Case([&](tile::BufferOp op) {
+        return place(offsetof(Frame, workspace), op.getOffsetAttr());
+      })
+      .Case([&](tile::WindowOp op) {
+        return place(offsetof(Frame, window), op.getOffsetAttr());
+      })
+      .Case([&](tile::WeightOp op) {
+        return load(readFrame(offsetof(Frame, weights)),
+                    8 * positionIn(index.weights, op.getWeightAttr()));
+      })
+      .Case([&](tile::RankOp op) {
+        return readFrame(offsetof(Frame, rank), op.getType());
+      })
+      .Case([&](tile::GroupTokensOp op) {
+        return readFrame(offsetof(Frame, groupTokens), op.getType());
+      })
+      .Case([&](tile::TensorMapOp op) { return emitTensorMap(op); })
+      .Case([&](tile::LaunchOp op) {
+        emitLaunch(op);
+        return Value();
+      })
+      .Case([&](tile::AllReduceOp op) {
+        return start(op, CollectiveKind::AllReduce);
+      })
+      .Case([&](tile::AllGatherOp op) {
+        return start(op, CollectiveKind::AllGather);
+      })
+      .Case([&](tile::ReduceScatterOp op) {
+        return start(op, CollectiveKind::ReduceScatter);
+      })
+      .Case([&](tile::AllToAllOp op) {
+        return start(op, CollectiveKind::AllToAll);
+      })
+      .Case([&](tile::SendRowsOp op) {
+        return start(op, CollectiveKind::SendRows);
+      })
+      .Case([&](tile::ReturnRowsOp op) {
+        return start(op, CollectiveKind::ReturnRows);
+      })
+      .Case([&](tile::AwaitOp) {
+        return callRuntime(offsetof(RuntimeCalls, await), {});
+      })
+      .Case([&](tile::ReadCountsOp op) {
+        return callRuntime(
+            offsetof(RuntimeCalls, readCounts),
+            {values.lookup(op.getOutgoing()), values.lookup(op.getIncoming())},
+            op.getType());
+      })
+      .Default([&](Operation *op) {
+        b.clone(*op, values);
+        return Value();
+      });
+}
+
+void ForwardEmitter::emitVariant(func::FuncOp variant) {
+  values.map(variant.getArgument(0),
+             readFrame(offsetof(Frame, numTokens), b.getI32Type()));
+  Value tensors = readFrame(offsetof(Frame, tensors));
+  for (BlockArgument tensor : variant.getArguments().drop_front())
+    values.map(tensor, load(tensors, 8 * (tensor.getArgNumber() - 1)));
+  for (Operation &op : variant.front().without_terminator())
+    if (Value result = emitHostOp(&op))
+      values.map(op.getResult(0), result);
 }
 
 void ForwardEmitter::emit() {
-  Val tokens = b.wrap(argument(Tokens));
+  Val tokens = b.wrap(readFrame(offsetof(Frame, groupTokens), b.getI32Type()));
   int64_t below = 0;
   for (func::FuncOp variant : index.variants) {
     int64_t bound = getMaxTokens(variant).value_or(0);
@@ -171,11 +251,12 @@ static LogicalResult addToIndex(func::FuncOp variant, ModuleIndex &index) {
     else if (auto launch = dyn_cast<tile::LaunchOp>(op);
              launch && !isa<FlatSymbolRefAttr>(launch.getKernel()))
       index.gpuKernels.try_emplace(launch.getKernel(), launch);
-    else if (auto buffer = dyn_cast<tile::BufferOp>(op);
-             buffer && !buffer.getOffset())
+    else if (isa<tile::BufferOp, tile::WindowOp>(op) && !op.hasAttr("offset"))
       return op.emitOpError("has no place; run moe-plan-workspace");
-    else if (!isa<tile::LaunchOp, tile::BufferOp, tile::TensorMapOp,
-                  arith::ConstantOp>(op))
+    else if (!isa<tile::LaunchOp, tile::BufferOp, tile::WindowOp,
+                  tile::TensorMapOp, tile::RankOp, tile::GroupTokensOp>(op) &&
+             !tile::isCommunication(&op) &&
+             !isa_and_present<arith::ArithDialect>(op.getDialect()))
       return op.emitOpError("cannot run on the host; lower the kernels first");
   }
   return success();
@@ -202,9 +283,8 @@ static LogicalResult convertModule(ModuleOp module) {
   Type pointer = LLVM::LLVMPointerType::get(module.getContext());
   auto forward = LLVM::LLVMFuncOp::create(
       b, moert::kForwardSymbol,
-      LLVM::LLVMFunctionType::get(
-          LLVM::LLVMVoidType::get(module.getContext()),
-          {pointer, b.getI32Type(), pointer, pointer, pointer, pointer}));
+      LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(module.getContext()),
+                                  {pointer, pointer}));
   forward.addEntryBlock(b);
   ForwardEmitter(forward, index).emit();
 

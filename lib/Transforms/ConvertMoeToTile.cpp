@@ -16,6 +16,8 @@ using namespace mlir::moe;
 static LogicalResult verifyScheduled(Operation *op) {
   if (isa<LinearOp, DispatchOp, ExpertGemmOp, CombineOp>(op))
     return op->emitOpError("must be fused first; run moe-fuse");
+  if (auto send = dyn_cast<SendOp>(op); send && !send.getLimits().empty())
+    return op->emitOpError("needs one dispatcher; run moe-select-schedule");
   auto gemm = dyn_cast<FusedGemmOp>(op);
   if (!gemm)
     return success();
@@ -50,11 +52,18 @@ static LogicalResult convertFunction(func::FuncOp source) {
                         {}));
   function->setDiscardableAttrs(source->getDiscardableAttrDictionary());
 
+  for (SendOp send : source.getOps<SendOp>())
+    MoeDialect::DispatcherAttrHelper(b.getContext())
+        .setAttr(function, b.getStringAttr(
+                               stringifyDispatcher(send.getDispatcherFor(1))));
+
   HostFunction host(source, function);
   for (Operation &op : source.front()) {
     host.builder().setLoc(op.getLoc());
+    host.awaitOperands(&op);
     llvm::TypeSwitch<Operation *>(&op)
-        .Case<RouteOp, SortOp, FusedGemmOp, FusedCombineOp, GatherOp, MapOp>(
+        .Case<RouteOp, SortOp, FusedGemmOp, FusedCombineOp, GatherOp, MapOp,
+              AllReduceOp, SplitOp, JoinOp, SendOp, ReplyOp>(
             [&](auto concrete) { emitKernels(host, concrete); });
   }
   func::ReturnOp::create(host.builder());

@@ -42,9 +42,9 @@ static void convertToFusedForm(Operation *op) {
   llvm::TypeSwitch<Operation *>(op)
       .Case([&](DispatchOp dispatch) {
         RowsType type = dispatch.getRows().getType();
-        Value plan =
-            SortOp::create(b, op->getLoc(), dispatch.getPlan().getType(),
-                           dispatch.getIds(), type.getNumGroups());
+        Value plan = SortOp::create(
+            b, op->getLoc(), dispatch.getPlan().getType(), dispatch.getIds(),
+            type.getNumGroups(), dispatch.getOwn());
         Value rows =
             GatherOp::create(b, op->getLoc(), type, dispatch.getTokens(), plan);
         replace(ValueRange{rows, plan});
@@ -85,6 +85,8 @@ static MutableOperandRange getElementwiseOperands(Operation *op) {
 static bool canShareKernel(FusedGemmOp a, FusedGemmOp b) {
   return a.getInput() == b.getInput() && a.getPlan() == b.getPlan() &&
          a.getWeightType() == b.getWeightType() &&
+         lookupWeight(a, a.getWeights()[0]).getShard() ==
+             lookupWeight(b, b.getWeights()[0]).getShard() &&
          a.getWeights().size() + b.getWeights().size() <= 2;
 }
 
@@ -189,12 +191,6 @@ static void weightBeforeRounding(FusedCombineOp combine) {
   gemm->moveBefore(combine);
   gemm.getRoutingMutable().assign(routing);
   combine.getRoutingMutable().clear();
-}
-
-static void eraseUnusedOps(Block &block) {
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
-    if (isOpTriviallyDead(&op))
-      op.erase();
 }
 
 namespace {

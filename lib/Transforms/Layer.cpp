@@ -7,6 +7,42 @@
 using namespace mlir;
 using namespace mlir::moe;
 
+/// Each op gets the tokens that it expects.
+static LogicalResult verifyDomains(Operation *op) {
+  SmallVector<Domain> domains =
+      llvm::map_to_vector(op->getOperands(), getDomain);
+  bool isValid = llvm::all_equal(domains);
+  if (isa<ReplyOp>(op))
+    isValid = domains[0] == Domain::Received;
+  else if (isa<JoinOp>(op))
+    isValid = domains[0] == Domain::Share;
+  else if (isa<SplitOp, AllReduceOp, func::ReturnOp>(op))
+    isValid &= domains[0] == Domain::Given;
+  if (!isValid)
+    return op->emitOpError("is given tokens from the wrong side of a "
+                           "moe.split or a moe.send");
+  if (isa<SplitOp, AllReduceOp>(op) &&
+      (getMesh(op).getNumRanks() == 1 ||
+       getMesh(op).getTokens() != TokenLayout::Replicated))
+    return op->emitOpError("expected several ranks with replicated tokens");
+  return success();
+}
+
+static LogicalResult verifySharding(func::FuncOp function) {
+  for (Operation &op : function.front()) {
+    if (isa<OnceOp>(op))
+      return op.emitOpError("can only stand in a scalar body");
+    if (failed(verifyDomains(&op)))
+      return failure();
+  }
+  if (llvm::range_size(function.getOps<SendOp>()) > 1 ||
+      llvm::range_size(function.getOps<ReplyOp>()) !=
+          llvm::range_size(function.getOps<SendOp>()))
+    return function.emitError(
+        "expected at most one moe.send, with one moe.reply");
+  return success();
+}
+
 LogicalResult moe::verifyLayerFunction(func::FuncOp function) {
   auto isTokens = [](TypeRange types) {
     return types.size() == 1 && hasTokenShape(types[0]) &&
@@ -27,7 +63,7 @@ LogicalResult moe::verifyLayerFunction(func::FuncOp function) {
   if (isa<BlockArgument>(function.front().getTerminator()->getOperand(0)))
     return function.emitError("expected a layer to compute its result, not to "
                               "return its input");
-  return success();
+  return verifySharding(function);
 }
 
 func::FuncOp moe::findLayerFunction(ModuleOp module) {
@@ -44,4 +80,10 @@ func::FuncOp moe::findLayerFunction(ModuleOp module) {
     return {};
   }
   return succeeded(verifyLayerFunction(functions[0])) ? functions[0] : nullptr;
+}
+
+void moe::eraseUnusedOps(Block &block) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
+    if (isOpTriviallyDead(&op))
+      op.erase();
 }

@@ -15,6 +15,8 @@ LogicalResult verifyLayerFunction(func::FuncOp function);
 /// the module may hold only weights.
 func::FuncOp findLayerFunction(ModuleOp module);
 
+void eraseUnusedOps(Block &block);
+
 } // namespace mlir::moe
 
 #endif // TRANSFORMS_LAYER_H

@@ -38,6 +38,13 @@ static json::Object describeWeight(tile::WeightOp use) {
   json::Object result{{"type", toString(type.getElementType())},
                       {"shape", json::Array(type.getShape())},
                       {"sources", std::move(sources)}};
+  if (ShardAttr shard = lookupWeight(use, names[0]).getShardAttr()) {
+    json::Array dimensions;
+    for (auto [axis, whole] : llvm::zip(shard.getAxes(), shard.getWhole()))
+      dimensions.push_back(
+          json::Object{{"axis", stringifyAxis(axis)}, {"whole", whole}});
+    result["shard"] = std::move(dimensions);
+  }
   if (packed) {
     LayoutAttr layout = packed.getLayout();
     result["layout"] = json::Object{{"rows", layout.getRows()},
@@ -57,14 +64,37 @@ static json::Object describeLaunch(tile::LaunchOp launch) {
   return result;
 }
 
+/// The ids are the window's first part after the header.
+static json::Object describeWindow(func::FuncOp variant) {
+  int64_t bytes = 0;
+  int64_t idBytes = 0;
+  int64_t rowBytes = 0;
+  for (tile::WindowOp part : variant.getOps<tile::WindowOp>()) {
+    int64_t size = tile::getSizeInBytes(part.getType());
+    bytes = std::max<int64_t>(bytes, part.getOffset().value_or(0) + size);
+    if (part.getNumber() > 0 && part.getType().getRank() == 2 && size > 0)
+      (part.getNumber() == 1 ? idBytes : rowBytes) +=
+          size / part.getType().getDimSize(0);
+  }
+  return json::Object{
+      {"bytes", bytes}, {"id_bytes", idBytes}, {"row_bytes", rowBytes}};
+}
+
 static json::Object describeVariant(func::FuncOp variant) {
   json::Array launches;
   for (tile::LaunchOp launch : variant.getOps<tile::LaunchOp>())
     launches.push_back(describeLaunch(launch));
   MoeDialect::WorkspaceBytesAttrHelper workspace(variant.getContext());
-  return json::Object{{"max_tokens", getMaxTokens(variant).value_or(0)},
-                      {"workspace_bytes", workspace.getAttr(variant).getInt()},
-                      {"launches", std::move(launches)}};
+  StringAttr dispatcher =
+      MoeDialect::DispatcherAttrHelper(variant.getContext()).getAttr(variant);
+  return json::Object{
+      {"max_tokens", getMaxTokens(variant).value_or(0)},
+      {"dispatcher",
+       json::fixUTF8(dispatcher ? dispatcher.getValue() : "local")},
+      {"capturable", variant.getOps<tile::ReadCountsOp>().empty()},
+      {"window", describeWindow(variant)},
+      {"workspace_bytes", workspace.getAttr(variant).getInt()},
+      {"launches", std::move(launches)}};
 }
 
 std::string moe::writeManifest(const ModuleIndex &index) {
@@ -82,13 +112,18 @@ std::string moe::writeManifest(const ModuleIndex &index) {
                      {"shared_bytes", launch.getSharedBytes()}});
 
   func::FuncOp first = index.variants.front();
-  json::Value manifest =
-      json::Object{{"version", moert::kModuleVersion},
-                   {"target", stringifyDeviceKind(getTarget(first).getKind())},
-                   {"input", describeTokens(first.getArgumentTypes()[1])},
-                   {"output", describeTokens(first.getArgumentTypes()[2])},
-                   {"weights", std::move(weights)},
-                   {"gpu_kernels", std::move(kernels)},
-                   {"variants", std::move(variants)}};
+  MeshAttr mesh = getMesh(first);
+  json::Value manifest = json::Object{
+      {"version", moert::kModuleVersion},
+      {"target", stringifyDeviceKind(getTarget(first).getKind())},
+      {"mesh",
+       json::Object{{"ep", mesh.getEp()},
+                    {"tp", mesh.getTp()},
+                    {"tokens", stringifyTokenLayout(mesh.getTokens())}}},
+      {"input", describeTokens(first.getArgumentTypes()[1])},
+      {"output", describeTokens(first.getArgumentTypes()[2])},
+      {"weights", std::move(weights)},
+      {"gpu_kernels", std::move(kernels)},
+      {"variants", std::move(variants)}};
   return llvm::formatv("{0}", manifest);
 }

@@ -4,6 +4,7 @@
 #define TRANSFORMS_MANIFEST_H
 
 #include "MoeDialect/Tile/Tile.h"
+#include "MoeRuntime/DType.h"
 #include "llvm/ADT/MapVector.h"
 
 namespace mlir::moe {
@@ -16,6 +17,14 @@ struct ModuleIndex {
   llvm::MapVector<Attribute, tile::WeightOp> weights;
   llvm::MapVector<Attribute, tile::LaunchOp> gpuKernels;
 };
+
+/// The runtime's name for the elements of a buffer or a tensor.
+inline moert::DType toDType(ShapedType type) {
+  Type element = type.getElementType();
+  if (element.getIntOrFloatBitWidth() == 16)
+    return element.isBF16() ? moert::DType::BF16 : moert::DType::F16;
+  return element.isF32() ? moert::DType::F32 : moert::DType::I32;
+}
 
 /// Writes the JSON that MoeRuntime/Manifest.h reads.
 std::string writeManifest(const ModuleIndex &index);

@@ -77,7 +77,7 @@ static void repeatIn(tile::KernelOp next, tile::KernelOp small,
   bool isRepeatable = true;
   small.walk([&](Operation *op) {
     auto phase = dyn_cast<tile::ForEachOp>(op);
-    isRepeatable &= !isa<tile::IncrementOp>(op) &&
+    isRepeatable &= !isa<tile::IncrementOp, tile::SignalOp, tile::WaitOp>(op) &&
                     (!phase || phase.getMaxCount() <= kMaxRepeatedItems);
     if (auto store = dyn_cast<tile::StoreOp>(op))
       written.insert(store.getBuffer());
@@ -127,6 +127,13 @@ static void repeatIn(tile::KernelOp next, tile::KernelOp small,
   }
 }
 
+/// Whether `first` may move down to `second`.
+static bool areNeighbours(tile::KernelOp first, tile::KernelOp second) {
+  return first &&
+         std::none_of(first->getIterator(), second->getIterator(),
+                      [](Operation &op) { return tile::isCommunication(&op); });
+}
+
 static void mergeKernels(func::FuncOp function) {
   auto listKernels = [&] {
     return llvm::to_vector(function.getOps<tile::KernelOp>());
@@ -134,7 +141,7 @@ static void mergeKernels(func::FuncOp function) {
   tile::KernelOp previous;
   for (tile::KernelOp kernel : listKernels()) {
     bool small = isSmall(kernel);
-    if (small && previous)
+    if (small && areNeighbours(previous, kernel))
       merge(previous, kernel);
     previous = small ? kernel : nullptr;
   }
@@ -143,8 +150,8 @@ static void mergeKernels(func::FuncOp function) {
   if (target && target.getKind() != DeviceKind::Cpu) {
     previous = nullptr;
     for (tile::KernelOp kernel : listKernels()) {
-      if (previous && previous.getOps<tile::BufferOp>().empty() &&
-          !kernel.getRepeating())
+      if (areNeighbours(previous, kernel) &&
+          previous.getOps<tile::BufferOp>().empty() && !kernel.getRepeating())
         repeatIn(kernel, previous, target);
       previous = isSmall(kernel) ? kernel : nullptr;
     }

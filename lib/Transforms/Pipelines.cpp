@@ -1,7 +1,7 @@
 //===- Pipelines.cpp - The order of the passes ----------------------------===//
 
 #include "MoeDialect/Tile/Tile.h"
-#include "MoeDialect/Transforms/Passes.h"
+#include "MoeDialect/Transforms/Planner.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
@@ -54,20 +54,6 @@ void moe::registerDialects(DialectRegistry &registry) {
                   scf::SCFDialect, vector::VectorDialect>();
 }
 
-std::string moe::findShardingViolation(int64_t ranks, StringRef parallel,
-                                       StringRef dispatcher) {
-  if (ranks != 1)
-    return "cannot use " + std::to_string(ranks) +
-           " ranks: this version runs a layer on one";
-  if (!llvm::is_contained({"auto", "tp", "ep", "tp=1,ep=1"}, parallel))
-    return "cannot use the sharding '" + parallel.str() +
-           "' on one rank: expected auto, tp or ep";
-  if (dispatcher != "auto" && dispatcher != "local")
-    return "cannot use the dispatcher '" + dispatcher.str() +
-           "' on one rank: expected auto or local";
-  return {};
-}
-
 namespace {
 struct PipelineOptions : PassPipelineOptions<PipelineOptions> {
   template <typename T>
@@ -88,6 +74,11 @@ struct PipelineOptions : PassPipelineOptions<PipelineOptions> {
   Opt<std::string> dispatcher{*this, "dispatcher",
                               llvm::cl::desc("Token exchange"),
                               llvm::cl::init("auto")};
+  Opt<std::string> tokenLayout{*this, "token-layout",
+                               llvm::cl::desc("replicated or split"),
+                               llvm::cl::init("auto")};
+  Opt<int64_t> chunkTokens{*this, "chunk-tokens",
+                           llvm::cl::desc("The most tokens in one round")};
 };
 } // namespace
 
@@ -99,14 +90,20 @@ static void registerPipeline(StringRef name, StringRef description,
     PipelineOptions given;
     if (failed(given.parseFromString(text)))
       return failure();
-    std::string violation =
-        findShardingViolation(given.ranks, given.parallel, given.dispatcher);
-    if (!violation.empty())
-      return refuse(violation);
+    MoeShardOptions sharding;
+    sharding.ranks = given.ranks;
+    sharding.parallel = given.parallel;
+    sharding.dispatcher = given.dispatcher;
+    sharding.tokenLayout = given.tokenLayout;
+    sharding.batchInvariant = given.batchInvariant;
+    sharding.maxTokens = given.maxTokens;
+    sharding.chunkTokens = given.chunkTokens;
+    if (auto checked = checkShardOptions(sharding); !checked.ok())
+      return refuse(checked.error().message);
+    passes.addPass(createMoeShard(sharding));
     MoeSelectScheduleOptions options;
     options.target =
         given.target.empty() ? defaultTarget.str() : given.target.getValue();
-    options.maxTokens = given.maxTokens;
     options.batchInvariant = given.batchInvariant;
     options.force = given.schedule;
     buildKernelPipeline(passes, options);

@@ -1,7 +1,8 @@
 //===- PlanWorkspace.cpp - Scratch buffers in one workspace ---------------===//
 //
 // A buffer is live from the first kernel that uses it to the last. Kernels
-// overlap on a GPU, but none writes before its predecessor has finished.
+// overlap on a GPU, but none writes before its predecessor has finished. A
+// collective uses its buffers until it is awaited.
 //
 //===----------------------------------------------------------------------===//
 
@@ -45,7 +46,8 @@ static SmallVector<Interval> findIntervals(Block &block) {
     SmallVector<Operation *> users(buffer->getUsers());
     while (!users.empty()) {
       Operation *user = users.pop_back_val();
-      if (isa<tile::TensorMapOp>(user))
+      if (isa<tile::TensorMapOp>(user) ||
+          (tile::isCommunication(user) && !isa<tile::ReadCountsOp>(user)))
         llvm::append_range(users, user->getUsers());
       int64_t position = positions[block.findAncestorOpInBlock(*user)];
       interval.firstUse = std::min(interval.firstUse, position);
@@ -78,9 +80,26 @@ static int64_t place(MutableArrayRef<Interval> intervals) {
   return total;
 }
 
+/// Other ranks may be a forward behind, in another variant. So each part of the
+/// window has one place, with room for its largest use.
+static void planWindow(ModuleOp module) {
+  std::map<uint64_t, SmallVector<tile::WindowOp>> parts;
+  module.walk([&](tile::WindowOp op) { parts[op.getNumber()].push_back(op); });
+  int64_t offset = 0;
+  for (auto &[number, uses] : parts) {
+    int64_t bytes = 0;
+    for (tile::WindowOp use : uses) {
+      use.setOffset(offset);
+      bytes = std::max(bytes, tile::getSizeInBytes(use.getType()));
+    }
+    offset += llvm::divideCeilSigned(bytes, kAlignment) * kAlignment;
+  }
+}
+
 namespace {
 struct PlanWorkspace : moe::impl::MoePlanWorkspaceBase<PlanWorkspace> {
   void runOnOperation() override {
+    planWindow(getOperation());
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       if (!function.getBody().hasOneBlock()) {
         function.emitError("expected a host function of one block");

@@ -83,13 +83,25 @@ TargetAttr SelectSchedule::makeTarget() {
                                 isCpu ? *bestUnit : MatmulUnit::Simd);
 }
 
+/// The dispatcher of `send` if its function has at most `bound` tokens.
+static Dispatcher getDispatcher(SendOp send, int64_t bound) {
+  return send.getDispatcherFor(getMaxTokensOf(send.getIds(), bound));
+}
+
 /// On a GPU a variant serves token counts within a factor of two. A CPU's
-/// schedules do not depend on the count.
-static SmallVector<int64_t> listBounds(int64_t limit, TargetAttr device) {
+/// schedules do not depend on the count, but its dispatcher may.
+static SmallVector<int64_t> listBounds(func::FuncOp layer, int64_t limit,
+                                       TargetAttr device) {
   SmallVector<int64_t> bounds;
-  if (device.getKind() != DeviceKind::Cpu)
-    for (int64_t bound = 1; bound < limit; bound *= 2)
+  for (int64_t bound = 1; bound < limit; bound *= 2) {
+    auto changes = [&](SendOp send) {
+      return getDispatcher(send, bound) !=
+             getDispatcher(send, std::min(2 * bound, limit));
+    };
+    if (device.getKind() != DeviceKind::Cpu ||
+        llvm::any_of(layer.getOps<SendOp>(), changes))
       bounds.push_back(bound);
+  }
   bounds.push_back(limit);
   return bounds;
 }
@@ -118,7 +130,8 @@ LogicalResult SelectSchedule::run() {
   int64_t mostTokens = kMaxChoices;
   for (SortOp sort : layer.getOps<SortOp>())
     mostTokens =
-        std::min(mostTokens, kMaxChoices / getWidth(sort.getIds().getType()));
+        std::min(mostTokens, kMaxChoices / getWidth(sort.getIds().getType()) /
+                                 getMaxTokensOf(sort.getIds(), 1));
   if (limit < 1 || limit > mostTokens)
     return emitError(layer.getLoc(), "expected the largest token count (")
            << limit << ") to be between 1 and " << mostTokens;
@@ -134,7 +147,7 @@ LogicalResult SelectSchedule::run() {
   // A variant may take over a larger one's schedule. So that none depends on
   // which others are kept, all are scheduled.
   Operation *next = layer;
-  SmallVector<int64_t> bounds = listBounds(limit, device);
+  SmallVector<int64_t> bounds = listBounds(layer, limit, device);
   for (; !bounds.empty(); bounds.pop_back()) {
     int64_t bound = bounds.back();
     if (failed(scheduler.schedule(layer, bound)))
@@ -146,6 +159,8 @@ LogicalResult SelectSchedule::run() {
     variant.setName((layer.getName() + "_" + Twine(bound)).str());
     setMaxTokens(variant, bound);
     symbols.insert(variant, next->getIterator());
+    for (SendOp send : variant.getOps<SendOp>())
+      send.select(getDispatcher(send, bound));
     next = variant;
   }
   symbols.erase(layer);

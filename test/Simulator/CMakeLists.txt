@@ -1,11 +1,12 @@
-# A stand-in for the CUDA driver. It has a folder of its own, which tests put on
-# LD_LIBRARY_PATH.
+# A stand-in for the CUDA driver and NCCL. It has a folder of its own, which tests
+# put on LD_LIBRARY_PATH.
 add_library(MoeSimulator SHARED
   Arithmetic.cpp
   Asynchronous.cpp
   Block.cpp
   Driver.cpp
   Memory.cpp
+  Nccl.cpp
   Parser.cpp
   Warp.cpp)
 target_include_directories(MoeSimulator PRIVATE ${PROJECT_SOURCE_DIR}/lib)
@@ -14,3 +15,6 @@ set_target_properties(MoeSimulator PROPERTIES
   OUTPUT_NAME cuda
   SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulator)
+add_custom_command(TARGET MoeSimulator POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1
+          ${PROJECT_BINARY_DIR}/simulator/libnccl.so.2)

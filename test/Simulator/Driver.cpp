@@ -9,22 +9,27 @@
 
 #include "Runtime/Cuda/Driver.h"
 #include "Block.h"
+#include "Streams.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#include <utility>
 
 using namespace simulator;
 using moert::cuda::Handle;
+using moert::cuda::IpcHandle;
 using moert::cuda::LaunchConfig;
-using Graph = std::vector<Launch>;
+using Graph = std::vector<Work>;
 
 constexpr int kSuccess = 0;
 constexpr int kInvalidValue = 1;
 constexpr int kInvalidImage = 200;
 constexpr int kNotFound = 500;
 constexpr int kUnsupportedInCapture = 900;
-constexpr size_t kAlignment = 256;
 
 /// The size of each allocation, by its address.
 static std::map<uint64_t, size_t> allocations;
@@ -36,6 +41,39 @@ bool simulator::isAllocated(uint64_t address, size_t bytes) {
     return false;
   --found;
   return address + bytes <= found->first + found->second;
+}
+
+void Stream::add(Work work) {
+  if (!isBlocking)
+    waiting.push_back(std::move(work));
+  else if (capture)
+    capture->push_back(std::move(work));
+  else
+    work();
+}
+
+namespace {
+struct Event {
+  Stream *recordedOn = nullptr;
+};
+/// What an IPC handle holds.
+struct Export {
+  int process;
+  int file;
+  size_t bytes;
+};
+} // namespace
+
+/// Maps a file, or new memory if it is -1.
+static int map(void **memory, size_t bytes, int file, void *at = nullptr) {
+  *memory = mmap(at, bytes, PROT_READ | PROT_WRITE,
+                 (file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED) |
+                     (at ? MAP_FIXED : 0),
+                 file, 0);
+  if (*memory == MAP_FAILED)
+    return kInvalidValue;
+  allocations[reinterpret_cast<uint64_t>(*memory)] = bytes;
+  return kSuccess;
 }
 
 static void execute(const Launch &launch) {
@@ -80,6 +118,11 @@ int cuGetErrorString(int, const char **text) {
 }
 int cuDriverGetVersion(int *version) { return answer(version, 12000); }
 int cuInit(unsigned) { return kSuccess; }
+int cuDeviceGetCount(int *count) { return answer(count, 1); }
+int cuDeviceGetPCIBusId(char *id, int size, int) {
+  std::snprintf(id, size, "0");
+  return kSuccess;
+}
 int cuDeviceGet(int *device, int) { return answer(device, 0); }
 int cuDeviceGetName(char *name, int size, int) {
   std::snprintf(name, size, "PTX simulator");
@@ -102,11 +145,33 @@ int cuDevicePrimaryCtxRelease_v2(int) {
   return kSuccess;
 }
 int cuCtxSetCurrent(Handle) { return kSuccess; }
-int cuStreamCreate(Handle *stream, unsigned) { return makeToken(stream); }
-int cuStreamDestroy_v2(Handle) { return kSuccess; }
-int cuEventCreate(Handle *event, unsigned) { return makeToken(event); }
-int cuEventDestroy_v2(Handle) { return kSuccess; }
-int cuEventRecord(Handle, Handle) { return kSuccess; }
+int cuStreamCreate(Handle *stream, unsigned flags) {
+  return answer<Handle>(stream, new Stream{flags == 0, {}});
+}
+int cuStreamDestroy_v2(Handle handle) {
+  std::unique_ptr<Stream> stream(static_cast<Stream *>(handle));
+  if (!stream->waiting.empty())
+    fault("work on a stream that nothing waited for");
+  return kSuccess;
+}
+int cuStreamQuery(Handle) { return capture ? kUnsupportedInCapture : kSuccess; }
+int cuStreamWaitEvent(Handle stream, Handle event, unsigned) {
+  for (Work &work :
+       std::exchange(static_cast<Event *>(event)->recordedOn->waiting, {}))
+    static_cast<Stream *>(stream)->add(std::move(work));
+  return kSuccess;
+}
+int cuEventCreate(Handle *event, unsigned) {
+  return answer<Handle>(event, new Event);
+}
+int cuEventDestroy_v2(Handle event) {
+  delete static_cast<Event *>(event);
+  return kSuccess;
+}
+int cuEventRecord(Handle event, Handle stream) {
+  return answer(&static_cast<Event *>(event)->recordedOn,
+                static_cast<Stream *>(stream));
+}
 int cuEventSynchronize(Handle) { return kSuccess; }
 int cuEventElapsedTime(float *time, Handle, Handle) {
   return answer(time, NAN);
@@ -116,14 +181,41 @@ int cuMemGetInfo_v2(size_t *, size_t *) { return kInvalidValue; }
 int cuMemAlloc_v2(void **memory, size_t bytes) {
   if (capture)
     return kUnsupportedInCapture;
-  *memory = operator new(bytes, std::align_val_t{kAlignment});
-  std::memset(*memory, 0xff, bytes);
-  allocations[reinterpret_cast<uint64_t>(*memory)] = bytes;
-  return kSuccess;
+  int result = map(memory, bytes, -1);
+  if (result == kSuccess)
+    std::memset(*memory, 0xff, bytes);
+  return result;
 }
 int cuMemFree_v2(void *memory) {
-  allocations.erase(reinterpret_cast<uint64_t>(memory));
-  operator delete(memory, std::align_val_t{kAlignment});
+  munmap(memory,
+         allocations.extract(reinterpret_cast<uint64_t>(memory)).mapped());
+  return kSuccess;
+}
+int cuIpcGetMemHandle(IpcHandle *handle, void *memory) {
+  Export shared{getpid(), memfd_create("window", MFD_CLOEXEC),
+                allocations.at(reinterpret_cast<uint64_t>(memory))};
+  std::memcpy(handle, &shared, sizeof(shared));
+  if (write(shared.file, memory, shared.bytes) !=
+      static_cast<ssize_t>(shared.bytes))
+    return kInvalidValue;
+  return map(&memory, shared.bytes, shared.file, memory);
+}
+int cuIpcOpenMemHandle_v2(void **memory, IpcHandle handle, unsigned) {
+  Export shared{};
+  std::memcpy(&shared, &handle, sizeof(shared));
+  std::string path = "/proc/" + std::to_string(shared.process) + "/fd/" +
+                     std::to_string(shared.file);
+  int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  int result = file < 0 ? kInvalidValue : map(memory, shared.bytes, file);
+  close(file);
+  return result;
+}
+int cuIpcCloseMemHandle(void *memory) { return cuMemFree_v2(memory); }
+int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t bytes,
+                         Handle stream) {
+  if (!isAllocated(reinterpret_cast<uint64_t>(to), bytes))
+    return kInvalidValue;
+  static_cast<Stream *>(stream)->add([=] { std::memcpy(to, from, bytes); });
   return kSuccess;
 }
 int cuMemcpyHtoD_v2(void *to, const void *from, size_t bytes) {
@@ -175,10 +267,7 @@ int cuLaunchKernelEx(const LaunchConfig *config, Handle function,
     return kInvalidValue;
   for (auto [offset, bytes] : kernel->parameters)
     std::memcpy(&launch.parameters[offset], *arguments++, bytes);
-  if (capture)
-    capture->push_back(std::move(launch));
-  else
-    execute(launch);
+  static_cast<Stream *>(config->stream)->add([launch] { execute(launch); });
   return kSuccess;
 }
 
@@ -212,8 +301,8 @@ int cuGraphInstantiateWithFlags(Handle *executable, Handle graph, uint64_t) {
   return answer<Handle>(executable, new Graph(*static_cast<Graph *>(graph)));
 }
 int cuGraphLaunch(Handle executable, Handle) {
-  for (const Launch &launch : *static_cast<Graph *>(executable))
-    execute(launch);
+  for (const Work &work : *static_cast<Graph *>(executable))
+    work();
   return kSuccess;
 }
 int cuGraphDestroy(Handle graph) {

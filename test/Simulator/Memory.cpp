@@ -3,6 +3,7 @@
 #include "Block.h"
 
 #include <cstring>
+#include <unistd.h>
 
 using namespace simulator;
 
@@ -21,6 +22,9 @@ static std::byte *locate(Block &block, Thread &thread, const Instruction &i,
 }
 
 static bool load(Block &block, Thread &thread, const Instruction &i) {
+  // The thread may be waiting for another process.
+  if (i.has("acquire"))
+    usleep(50);
   size_t bytes = i.types[0].bits / 8;
   const std::byte *from =
       i.has("param")

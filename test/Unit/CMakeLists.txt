@@ -3,9 +3,10 @@ find_package(GTest REQUIRED)
 add_executable(moe-unit-tests
   CheckpointTest.cpp
   DTypeTest.cpp
+  GroupTest.cpp
   JsonTest.cpp
   TensorFileTest.cpp
   ThreadPoolTest.cpp)
-target_link_libraries(moe-unit-tests PRIVATE MoeRuntimeHost GTest::gtest_main)
+target_link_libraries(moe-unit-tests PRIVATE MoeRuntime GTest::gtest_main)
 # Optimising GoogleTest's macros takes far longer than running them.
 target_compile_options(moe-unit-tests PRIVATE -O0)

@@ -65,15 +65,17 @@ static std::vector<double> shareOut(double total, llvm::ArrayRef<double> upTo) {
   return shares;
 }
 
-Result<Workload>
-moerun::makeWorkload(Runner &runner, int64_t numTokens,
-                     llvm::function_ref<Batch(int64_t)> getBatch) {
+Result<Workload> moerun::makeWorkload(Runner &runner, int64_t numTokens,
+                                      BatchSource getBatch) {
   const Model &model = runner.model;
   Workload workload{numTokens, {}};
   int64_t numForwards = numTokens > 0 ? countForwards(runner, numTokens) : 0;
   for (int64_t i = 0; i < numForwards; ++i) {
-    Batch batch = getBatch(i);
+    // The echo repeats what the first forward received.
+    Batch batch = getBatch(runner.team.options.solo ? 0 : i);
     MOE_ASSIGN(workload.inputs.emplace_back(), runner.upload(batch));
+    if (!runner.team.leads())
+      continue;
     MOE_ASSIGN(auto cost, mlir::moe::measureCost(*model.module, *model.weights,
                                                  batch.getTokens(0, numTokens),
                                                  numTokens));
@@ -83,37 +85,57 @@ moerun::makeWorkload(Runner &runner, int64_t numTokens,
   return workload;
 }
 
-Result<BenchResult> moerun::bench(Runner &runner, const Workload &workload,
-                                  bool quick) {
-  BenchResult result;
+static Status measure(Runner &runner, const Workload &workload, bool quick,
+                      BenchResult &result) {
   int64_t numTokens = workload.numTokens;
-  const mlir::moe::LayerCost &cost = workload.cost;
-  const auto &launches = runner.getManifest().findVariant(numTokens)->launches;
-  result.kernels.resize(quick ? 0 : launches.size());
-  if (numTokens == 0)
-    return result;
   MOE_ASSIGN(Buffer output, runner.allocateOutput(numTokens));
-
-  std::vector<moert::Replay> replays;
-  auto numLaunches = static_cast<int64_t>(launches.size());
-  for (int64_t count = quick ? numLaunches : 1; count <= numLaunches; ++count) {
-    auto enqueue = [&, count]() -> Status {
+  auto recordUpTo = [&](int64_t launches) {
+    return runner.record(numTokens, [&, launches]() -> Status {
       for (const Buffer &in : workload.inputs)
-        MOE_TRY(
-            runner.forward({numTokens, in.get(), output.get(), {}, {}, count}));
+        MOE_TRY(runner.forward(
+            {numTokens, in.get(), output.get(), 0, {}, {}, launches}));
       return {};
-    };
-    MOE_ASSIGN(replays.emplace_back(), runner.device.record(enqueue));
+    });
+  };
+  std::vector<moert::Replay> replays;
+  for (size_t count = 1; count < result.kernels.size(); ++count) {
+    MOE_ASSIGN(replays.emplace_back(), recordUpTo(count));
   }
+  MOE_ASSIGN(replays.emplace_back(), recordUpTo(INT64_MAX));
   if (!runner.getManifest().gpuKernels.empty())
     MOE_TRY(displaceCache(runner.device));
   MOE_ASSIGN(auto whole, measureMedians(replays.back(), quick));
-  result.median = whole[0] / static_cast<double>(workload.inputs.size());
-  if (!quick) {
+  // The echo's copies are no part of the rank's work.
+  double copying = 0;
+  if (runner.team.options.solo) {
+    MOE_ASSIGN(moert::Replay copies, recordUpTo(0));
+    MOE_ASSIGN(auto time, measureMedians(copies, quick));
+    copying = time[0];
+  }
+  result.median =
+      (whole[0] - copying) / static_cast<double>(workload.inputs.size());
+  if (!result.kernels.empty()) {
     MOE_ASSIGN(auto upTo, measureMedians(replays, quick));
     result.kernels = shareOut(result.median, upTo);
   }
+  return {};
+}
 
+Result<BenchResult> moerun::bench(Runner &runner, const Workload &workload,
+                                  bool quick) {
+  BenchResult result;
+  int64_t ranks = runner.team.options.sharding.ranks;
+  const auto &launches = runner.getVariant(workload.numTokens).launches;
+  result.kernels.resize(quick || ranks > 1 ? 0 : launches.size());
+  if (workload.numTokens == 0)
+    return result;
+  MOE_TRY(runner.team.step([&] {
+    return measure(runner, workload, quick || runner.team.hasOthers(), result);
+  }));
+  if (!runner.team.leads())
+    return result;
+
+  const mlir::moe::LayerCost &cost = workload.cost;
   // A floor must hold for the fastest unit in use.
   std::string_view unit;
   for (std::string_view faster : {"dot", "amx", "wgmma"})
@@ -121,8 +143,9 @@ Result<BenchResult> moerun::bench(Runner &runner, const Workload &workload,
                      [&](const auto &launch) { return launch.unit == faster; }))
       unit = faster;
   MOE_ASSIGN(auto ceilings, runner.device.getCeilings(unit));
-  result.floor = 1e6 * std::max(cost.bytes / ceilings.bytesPerSecond,
-                                cost.flops / ceilings.flopsPerSecond);
+  result.floor = 1e6 / static_cast<double>(ranks) *
+                 std::max(cost.bytes / ceilings.bytesPerSecond,
+                          cost.flops / ceilings.flopsPerSecond);
   result.teraflops = cost.flops / result.median / 1e6;
   result.gigabytesPerSecond = cost.bytes / result.median / 1e3;
   return result;

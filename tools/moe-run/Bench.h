@@ -28,9 +28,10 @@ struct Workload {
 
 /// `getBatch` gives the input of each forward.
 Result<Workload> makeWorkload(Runner &runner, int64_t numTokens,
-                              llvm::function_ref<Batch(int64_t)> getBatch);
+                              BatchSource getBatch);
 
-/// `quick` takes the fewest replays, and leaves the kernels' times out.
+/// `quick` takes the fewest replays, and leaves the kernels' times out. So do
+/// several ranks, which must all make the same calls.
 Result<BenchResult> bench(Runner &runner, const Workload &workload, bool quick);
 
 } // namespace moerun

@@ -2,11 +2,15 @@ moe_add_tool(moe-run SOURCES
   Batch.cpp
   Bench.cpp
   Check.cpp
+  Job.cpp
   Model.cpp
   Options.cpp
+  PlanReport.cpp
+  Program.cpp
   Report.cpp
   Runner.cpp
   Target.cpp
+  Team.cpp
   moe-run.cpp
   LINK MoeDriver MoeImport MoeReference)
 target_compile_definitions(moe-run-main PRIVATE MOE_VERSION="${PROJECT_VERSION}")

@@ -48,7 +48,7 @@ static Status importLayer(MLIRContext &context, const Options &options,
     auto opened = Checkpoint::open(options.model);
     if (opened.ok())
       checkpoint = std::move(*opened);
-    else if (options.emit == Level::None)
+    else if (options.emit == Level::None && !options.onlyPlans())
       return opened.error();
   } else if (!StringRef(config).ends_with(".json")) {
     return fail(options.model, " is not a model: expected a checkpoint's "
@@ -81,6 +81,9 @@ Result<Model> moerun::loadModel(MLIRContext &context, llvm::SourceMgr &sources,
   func::FuncOp layer = moe::findLayerFunction(*model.module);
   if (!layer)
     return fail(options.model, " does not hold a layer");
+  if (model.module.get()->hasAttr(moe::kMeshAttrName))
+    return fail(options.model,
+                " is one rank's layer; give the whole layer and --ranks");
   model.input = describe(layer.getArgumentTypes()[0]);
   model.output = describe(layer.getResultTypes()[0]);
   model.maxTokens = moe::getMaxTokens(layer).value_or(0);

@@ -3,6 +3,7 @@
 #include "Options.h"
 
 #include "MoeDialect/Driver/Compiler.h"
+#include "MoeDialect/Transforms/Planner.h"
 #include "llvm/Config/llvm-config.h"
 #include "llvm/Support/CommandLine.h"
 
@@ -64,12 +65,45 @@ struct Flags {
           "Force fields, as in 'rows=64 down.stages=3'; repeat to compare")};
   Text cacheFolder{"cache-dir", cl::value_desc("folder"),
                    cl::desc("Where compiled layers are kept; '' for nowhere")};
-  Opt<int64_t> ranks{"ranks", cl::value_desc("N"), cl::init(1),
-                     cl::desc("Ranks to shard over; only 1 so far")};
-  Text parallel{"parallel", cl::value_desc("auto|tp|ep"), cl::init("auto"),
-                cl::desc("Sharding")};
-  Text dispatcher{"dispatcher", cl::value_desc("auto|local"), cl::init("auto"),
-                  cl::desc("Token exchange")};
+  Opt<int64_t> chunkTokens{
+      "chunk-tokens", cl::value_desc("N"),
+      cl::desc("Run a rank's tokens in rounds of at most this many")};
+
+  Opt<int64_t> ranks{
+      "ranks", cl::value_desc("N"), cl::init(1),
+      cl::desc("Ranks to shard over (default: the launcher's, or 1)")};
+  Text parallel{"parallel", cl::value_desc("auto|tp|ep|tp=A,ep=B"),
+                cl::init("auto"), cl::desc("Sharding")};
+  Text dispatcher{
+      "dispatcher", cl::value_desc("name"), cl::init("auto"),
+      cl::desc("auto, local, all-gather, all-to-all or low-latency")};
+  Text tokenLayout{"token-layout", cl::value_desc("replicated|split"),
+                   cl::init("auto"),
+                   cl::desc("Whether all ranks are given the same tokens")};
+  cl::list<int64_t> rankTokens{
+      "rank-tokens", cl::CommaSeparated, cl::value_desc("N,N..."),
+      cl::desc("Each rank's part of a split batch (default: even)")};
+  Opt<bool> noReduce{"no-reduce",
+                     cl::desc("Leave the final sum over ranks to the caller")};
+  Opt<bool> capturable{"capturable",
+                       cl::desc("Use only what a CUDA graph can capture")};
+  Opt<bool> noPeerMemory{
+      "no-peer-memory", cl::desc("Use NCCL for low-latency within a node too")};
+  Text machine{"machine", cl::value_desc("h100|h200|file"), cl::init("h100"),
+               cl::desc("What the sharding is planned for")};
+  Opt<int64_t> ranksPerNode{"ranks-per-node", cl::value_desc("N"),
+                            cl::desc("In place of the machine's")};
+  Opt<int64_t> residentLayers{
+      "resident-layers", cl::value_desc("N"), cl::init(1),
+      cl::desc("Layers whose weights must fit in memory together")};
+  Opt<bool> solo{
+      "solo",
+      cl::desc("With --bench: time rank 0's kernels, without the others")};
+  Text rendezvous{"rendezvous", cl::value_desc("host:port"),
+                  cl::desc("Where launched ranks find rank 0")};
+  Opt<double> timeout{
+      "timeout", cl::value_desc("seconds"), cl::init(120),
+      cl::desc("Stop all ranks if one stalls for this long (default: 120)")};
 
   Opt<Level> emit{
       "emit", cl::desc("Stop and write this level"),
@@ -83,11 +117,15 @@ struct Flags {
                 cl::desc("Where --emit writes (default: standard output)")};
 
   Opt<bool> check{"check", cl::desc("Compare with the scalar reference")};
+  Opt<int64_t> replays{
+      "replays", cl::value_desc("N"),
+      cl::desc("With --check: replay a graph on changing inputs")};
   Opt<bool> bench{"bench", cl::desc("Time the layer and each kernel")};
   Opt<bool> quick{"quick", cl::desc("With --bench: a rough time, for sweeps")};
   Opt<bool> json{"json", cl::desc("Report as JSON")};
-  Opt<bool> explain{"explain",
-                    cl::desc("List the kernels and their schedules")};
+  Opt<bool> explain{
+      "explain",
+      cl::desc("Show the sharding plans, the kernels and their schedules")};
 };
 } // namespace
 
@@ -110,6 +148,57 @@ static void removeLlvmOptions() {
     option->removeArgument();
 }
 
+static Status readRanks(const Flags &flags, Options &o) {
+  MOE_ASSIGN(o.membership, moert::findMembership());
+  bool isLaunched = o.membership.size > 1;
+  if (isLaunched && flags.ranks.getNumOccurrences() &&
+      flags.ranks != o.membership.size)
+    return fail("--ranks is ", flags.ranks.getValue(), ", but the launcher's ",
+                o.membership.origin, " is ", o.membership.size);
+  if (!flags.rendezvous.empty() && !isLaunched)
+    return fail("--rendezvous is for ranks that a launcher starts");
+  if (!flags.rendezvous.empty())
+    o.membership.address = flags.rendezvous;
+  o.timeoutSeconds = flags.timeout;
+  if (!(o.timeoutSeconds > 0))
+    return fail("--timeout must be positive");
+  o.solo = flags.solo;
+
+  mlir::moe::MoeShardOptions &s = o.sharding;
+  s.ranks = isLaunched ? o.membership.size : flags.ranks;
+  s.parallel = flags.parallel;
+  s.dispatcher = flags.dispatcher;
+  o.rankTokens.assign(flags.rankTokens.begin(), flags.rankTokens.end());
+  s.tokenLayout = !o.rankTokens.empty() && flags.tokenLayout == "auto"
+                      ? "split"
+                      : flags.tokenLayout.getValue();
+  s.reduce = !flags.noReduce;
+  s.capturable = flags.capturable;
+  s.batchInvariant = flags.batchInvariant;
+  s.peerMemory = !flags.noPeerMemory && !o.solo;
+  s.machine = flags.machine;
+  s.ranksPerNode = flags.ranksPerNode;
+  s.residentLayers = flags.residentLayers;
+  s.chunkTokens = flags.chunkTokens;
+  MOE_ASSIGN(auto layout, mlir::moe::checkShardOptions(s));
+  o.splitsTokens = layout == mlir::moe::TokenLayout::Split;
+  if (o.rankTokens.empty())
+    return {};
+  if (!o.splitsTokens || static_cast<int64_t>(o.rankTokens.size()) != s.ranks ||
+      *llvm::min_element(o.rankTokens) < 0 ||
+      *llvm::max_element(o.rankTokens) > INT32_MAX)
+    return fail("--rank-tokens takes split tokens, and a count of 0 or more "
+                "for each of the ",
+                s.ranks, " ranks");
+  int64_t total = llvm::sum_of(o.rankTokens, int64_t{0});
+  if (llvm::any_of(o.tokens, [&](int64_t count) { return count != total; }))
+    return fail("--rank-tokens adds up to ", total,
+                ", which --tokens does not");
+  if (o.tokens.empty() && o.input.empty())
+    o.tokens = {total};
+  return {};
+}
+
 /// Refuses every option that the others would leave without effect.
 static Status checkCombination(const Options &o) {
   for (int64_t count : o.tokens)
@@ -121,6 +210,14 @@ static Status checkCombination(const Options &o) {
   if (o.emulate && o.target != TargetChoice::Hopper &&
       o.target != TargetChoice::Turing)
     return fail("--emulate needs --target sm_90a or sm_75");
+  if (o.replays != 0 && !o.check)
+    return fail("--replays needs --check");
+  if (o.solo && (!o.bench || o.check || !o.output.empty() ||
+                 o.sharding.ranks == 1 || o.membership.size > 1))
+    return fail("--solo computes no result: it needs --bench and --ranks, and "
+                "takes no --check, --output or launcher");
+  if (o.target == TargetChoice::Reference && o.sharding.ranks > 1)
+    return fail("--target reference runs on one rank");
   if (o.quick && !o.bench)
     return fail("--quick needs --bench");
   if (!o.instructions.empty() && o.target != TargetChoice::Cpu)
@@ -151,12 +248,10 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   cl::ParseCommandLineOptions(
       argc, argv, "Compiles one Mixture-of-Experts layer and runs it\n");
 
-  std::string violation = mlir::moe::findShardingViolation(
-      flags.ranks, flags.parallel, flags.dispatcher);
-  if (!violation.empty())
-    return fail(violation);
-  if (flags.maxTokens.getNumOccurrences() && flags.maxTokens < 1)
-    return fail("--max-tokens must be at least 1");
+  for (const auto *flag : {&flags.maxTokens, &flags.chunkTokens,
+                           &flags.ranksPerNode, &flags.replays})
+    if (flag->getNumOccurrences() && *flag < 1)
+      return fail("--", flag->ArgStr.str(), " must be at least 1");
 
   Options o;
   o.model = flags.model;
@@ -183,10 +278,12 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   o.emit = flags.emit;
   o.emitPath = flags.emitPath;
   o.check = flags.check;
+  o.replays = flags.replays;
   o.bench = flags.bench;
   o.quick = flags.quick;
   o.json = flags.json;
   o.explain = flags.explain;
+  MOE_TRY(readRanks(flags, o));
   MOE_TRY(checkCombination(o));
   return o;
 }

@@ -3,8 +3,9 @@
 #ifndef MOE_RUN_OPTIONS_H
 #define MOE_RUN_OPTIONS_H
 
+#include "MoeDialect/Transforms/Passes.h"
 #include "MoeRuntime/DType.h"
-#include "MoeRuntime/Result.h"
+#include "MoeRuntime/Group.h"
 
 #include <vector>
 
@@ -46,15 +47,33 @@ struct Options {
   /// Empty for no cache.
   std::string cacheFolder;
 
+  /// All but the token counts.
+  mlir::moe::MoeShardOptions sharding;
+  bool splitsTokens = false;
+  /// Each rank's tokens; empty for even shares.
+  std::vector<int64_t> rankTokens;
+  /// Runs rank 0 alone.
+  bool solo = false;
+  moert::Membership membership;
+  double timeoutSeconds = 0;
+
   Level emit = Level::None;
   std::string emitPath;
 
   bool check = false;
+  /// Replays on changing inputs, beyond the one that `check` always makes.
+  int64_t replays = 0;
   bool bench = false;
   /// Times few replays, and no single kernels.
   bool quick = false;
   bool json = false;
   bool explain = false;
+
+  /// Whether just the plan is wanted.
+  bool onlyPlans() const {
+    return explain && sharding.ranks > 1 && !check && !bench && input.empty() &&
+           output.empty();
+  }
 };
 
 /// Exits after `--help` and `--version`.

@@ -2,6 +2,7 @@
 
 #include "Report.h"
 
+#include "PlanReport.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
 
@@ -33,7 +34,7 @@ static bool hasKernelTimes(const Run &run) {
   return run.bench && !run.bench->kernels.empty();
 }
 
-static json::Object toJson(const Run &run) {
+static json::Object describeRun(const Run &run) {
   json::Array kernels;
   for (auto [index, launch] : llvm::enumerate(run.kernels)) {
     json::Object kernel{{"name", launch.label},
@@ -58,28 +59,49 @@ static json::Object toJson(const Run &run) {
                                    {"floor_us", number(bench->floor)},
                                    {"tflops", bench->teraflops},
                                    {"gbps", bench->gigabytesPerSecond}};
+  if (!run.dispatcher.empty())
+    object["dispatcher"] = run.dispatcher;
+  if (run.forecast)
+    object["forecast"] = toJson(*run.forecast);
+  if (run.bytesAndRows)
+    object["traffic"] = json::Object{{"bytes", run.bytesAndRows->first},
+                                     {"rows", run.bytesAndRows->second}};
   return object;
 }
 
 void moerun::printJson(llvm::raw_ostream &os, const Report &report) {
   json::Array runs;
   for (const Run &run : report.runs)
-    runs.push_back(toJson(run));
-  json::Value root = json::Object{{"version", 1},
-                                  {"device", report.device},
-                                  {"target", report.target},
-                                  {"emulated", report.emulated},
-                                  {"dtype", moert::nameOf(report.dtype)},
-                                  {"weight_bytes", report.weightBytes},
-                                  {"workspace_bytes", report.workspaceBytes},
-                                  {"compile_seconds", report.compileSeconds},
-                                  {"cached", report.isCached},
-                                  {"runs", std::move(runs)}};
-  os << formatv("{0:2}\n", root);
+    runs.push_back(describeRun(run));
+  json::Object root{{"version", 1},
+                    {"device", report.device},
+                    {"target", report.target},
+                    {"emulated", report.emulated},
+                    {"dtype", moert::nameOf(report.dtype)},
+                    {"weight_bytes", report.weightBytes},
+                    {"workspace_bytes", report.workspaceBytes},
+                    {"compile_seconds", report.compileSeconds},
+                    {"cached", report.isCached},
+                    {"runs", std::move(runs)}};
+  if (const auto *plan = report.plan) {
+    if (plan->chosen)
+      root["sharding"] = toJson(plan->candidates[*plan->chosen].sharding);
+    if (report.explains)
+      root["plans"] = toJson(*plan);
+    root["window_bytes"] = report.windowBytes;
+    root["shares_device"] = report.sharesDevice;
+  }
+  os << formatv("{0:2}\n", json::Value(std::move(root)));
 }
 
 void moerun::printHeading(llvm::raw_ostream &os, const Report &report) {
   constexpr double kMebibyte = 1 << 20;
+  if (const auto *plan = report.plan) {
+    if (report.explains)
+      printPlan(os, *plan);
+    os << describe(plan->candidates[*plan->chosen].sharding)
+       << "; on each rank:\n";
+  }
   os << formatv("{0}, target {1}{2}, {3}: {4:f1} MiB of weights, {5:f1} MiB of "
                 "workspace\n",
                 report.device, report.target,
@@ -94,10 +116,13 @@ void moerun::printRun(llvm::raw_ostream &os, const Run &run, bool explain) {
   if (run.outputRms)
     os << formatv("output RMS {0:f4}", *run.outputRms);
   else
-    os << "not run";
+    os << (run.bench ? "rank 0 alone" : "not run");
   if (!run.forcedSchedule.empty())
     os << ", forcing " << run.forcedSchedule;
   os << '\n';
+  if (run.bytesAndRows)
+    os << formatv("  {0}: a rank sends {1:f0} bytes on average\n",
+                  run.dispatcher, run.bytesAndRows->first);
   if (const auto &check = run.check) {
     os << formatv("  check {0}: relative error {1:e2} over {2} tokens, limit "
                   "{3:e1}",

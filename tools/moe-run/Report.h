@@ -5,6 +5,7 @@
 
 #include "Bench.h"
 #include "Check.h"
+#include "MoeDialect/Transforms/Planner.h"
 
 namespace moerun {
 
@@ -16,6 +17,10 @@ struct Run {
   std::optional<double> outputRms;
   std::optional<CheckResult> check;
   std::optional<BenchResult> bench;
+  /// These are for several ranks. The traffic is a rank's, on average.
+  std::string dispatcher{};
+  std::optional<mlir::moe::Forecast> forecast{};
+  std::optional<std::pair<double, double>> bytesAndRows{};
 };
 
 struct Report {
@@ -25,6 +30,11 @@ struct Report {
   moert::DType dtype = moert::DType::BF16;
   size_t weightBytes = 0;
   int64_t workspaceBytes = 0;
+  int64_t windowBytes = 0;
+  /// Null on one rank.
+  const mlir::moe::ShardingPlan *plan = nullptr;
+  bool explains = false;
+  bool sharesDevice = false;
   /// Over all schedules.
   double compileSeconds = 0;
   bool isCached = true;

@@ -5,7 +5,12 @@
 using namespace moerun;
 using moert::fail;
 
-Result<Target> moerun::chooseTarget(const Options &options) {
+bool moerun::runsOnGpu(const Options &options) {
+  return options.target != TargetChoice::Cpu && !options.emulate &&
+         moert::countGpus().ok();
+}
+
+Result<Target> moerun::chooseTarget(const Options &options, int localRank) {
   TargetChoice choice = options.target;
   bool emitsGpuCode = options.emit == Level::Nvvm || options.emit == Level::Ptx;
   if (choice == TargetChoice::Cpu && emitsGpuCode)
@@ -21,7 +26,7 @@ Result<Target> moerun::chooseTarget(const Options &options) {
   bool isEmitting = options.emit != Level::None;
   if (choice != TargetChoice::Cpu && !options.emulate &&
       !(isNamed && isEmitting)) {
-    auto gpu = moert::openGpu();
+    auto gpu = moert::openGpu(localRank);
     if (gpu.ok()) {
       target.device = std::move(*gpu);
       const moert::DeviceInfo &info = target.device->getInfo();

@@ -15,7 +15,11 @@ struct Target {
   mlir::moe::CompileOptions compile;
 };
 
-Result<Target> chooseTarget(const Options &options);
+/// Whether the kernels will run on a GPU.
+bool runsOnGpu(const Options &options);
+
+/// `localRank` picks among the GPUs.
+Result<Target> chooseTarget(const Options &options, int localRank = 0);
 
 } // namespace moerun
 

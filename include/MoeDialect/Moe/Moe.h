@@ -20,6 +20,7 @@ constexpr int64_t kIrVersion = 1;
 /// The largest width, and the largest number of experts, that types accept.
 constexpr int64_t kMaxWidth = 1 << 20;
 constexpr int64_t kMaxExperts = 1 << 14;
+constexpr int64_t kMaxRanks = 1 << 10;
 
 /// Whether `type` is a tensor `?xN` with N between 1 and `kMaxWidth`.
 bool hasTokenShape(Type type);
@@ -51,8 +52,18 @@ Value getPlanOf(Value rows);
 struct PlanShape {
   int64_t numGroups;
   int64_t topK;
+  /// The part of all choices that can fall on these groups.
+  double share = 1;
 };
 std::optional<PlanShape> getPlanShape(Value plan);
+
+/// Whose tokens a value has: those that the function is given, this rank's
+/// share of them, or those that a `moe.send` brings.
+enum class Domain : uint8_t { Given, Share, Received };
+Domain getDomain(Value value);
+
+/// The most tokens of `value`, if the function is given at most `bound`.
+int64_t getMaxTokensOf(Value value, int64_t bound);
 
 /// The `moe.weight` that `user` refers to as `name`, or null.
 WeightOp lookupWeight(Operation *user, Attribute name);
@@ -61,6 +72,11 @@ constexpr llvm::StringLiteral kTargetAttrName = "moe.target";
 
 /// The `moe.target` of the module around `op`, or null.
 TargetAttr getTarget(Operation *op);
+
+constexpr llvm::StringLiteral kMeshAttrName = "moe.mesh";
+
+/// The `moe.mesh` of the module around `op`; without one, that of one rank.
+MeshAttr getMesh(Operation *op);
 
 /// The `moe.max_tokens` of `function`, if it has one.
 std::optional<int64_t> getMaxTokens(Operation *function);

@@ -31,6 +31,21 @@ def Moe_DeviceKind : Moe_Enum<"DeviceKind", "a kind of device", [
   I32EnumAttrCase<"Gpu", 1, "gpu">,
   I32EnumAttrCase<"Hopper", 2, "sm_90a">]>;
 
+def Moe_TokenLayout : Moe_Enum<"TokenLayout", "how tokens reach the ranks", [
+  I32EnumAttrCase<"Replicated", 0, "replicated">,
+  I32EnumAttrCase<"Split", 1, "split">]>;
+
+def Moe_Axis : Moe_Enum<"Axis", "ranks that share something out", [
+  I32EnumAttrCase<"None", 0, "none">,
+  I32EnumAttrCase<"Ep", 1, "ep">,
+  I32EnumAttrCase<"Tp", 2, "tp">,
+  I32EnumAttrCase<"All", 3, "all">]>;
+
+def Moe_Dispatcher : Moe_Enum<"Dispatcher", "how tokens reach their experts", [
+  I32EnumAttrCase<"AllGather", 0, "all_gather">,
+  I32EnumAttrCase<"AllToAll", 1, "all_to_all">,
+  I32EnumAttrCase<"LowLatency", 2, "low_latency">]>;
+
 class DefaultValuedEnumParameter<EnumInfo info, string value>
     : EnumParameter<info> {
   let defaultValue = value;
@@ -50,6 +65,40 @@ def Moe_GroupsAttr : Moe_Attr<"Groups", "groups"> {
   }];
   let parameters = (ins "int64_t":$count, "int64_t":$keep,
                         EnumParameter<Moe_GroupScore>:$score);
+}
+
+def Moe_MeshAttr : Moe_Attr<"Mesh", "mesh"> {
+  let summary = "The ranks that a layer is sharded over";
+  let description = [{
+    There are `ep * tp` ranks. Rank `r` has the position `r / tp` on the axis
+    `ep`, `r % tp` on `tp`, and `r` on `all`. With `replicated` tokens every
+    rank is given the same batch; with `split` ones each has its own, of any
+    size.
+  }];
+  let parameters = (ins "int64_t":$ep, "int64_t":$tp,
+                        EnumParameter<Moe_TokenLayout>:$tokens);
+  let extraClassDeclaration = [{
+    int64_t getNumRanks() const { return getEp() * getTp(); }
+    int64_t getSize(Axis axis) const;
+  }];
+  let genVerifyDecl = 1;
+}
+
+def Moe_ShardAttr : AttrDef<Moe_Dialect, "Shard"> {
+  let mnemonic = "shard";
+  let summary = "Which part of a weight a rank holds";
+  let description = [{
+    Gives each dimension an axis, and its size in the checkpoint. The rank at
+    position `p` holds the `n` indices from `p * n` on, where `n` is the size in
+    the weight's type.
+
+    Past the end of the last dimension of a matrix lie zeros, which add nothing
+    to a product. Past the end of its rows the last one repeats, so that an
+    activation sees no value that the whole layer would not give it.
+  }];
+  let parameters = (ins ArrayRefParameter<"Axis">:$axes,
+                        ArrayRefParameter<"int64_t">:$whole);
+  let assemblyFormat = "`<` `[` $axes `]` `of` ` ` `[` $whole `]` `>`";
 }
 
 def Moe_TargetAttr : Moe_Attr<"Target", "target"> {

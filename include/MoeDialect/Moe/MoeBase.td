@@ -12,8 +12,8 @@ def Moe_Dialect : Dialect {
   let summary = "A Mixture-of-Experts layer, stated once";
   let description = [{
     A layer is a function from `tensor<?xHxT>` to `tensor<?xNxT>`. The `?` is
-    the token count, which the host knows at each call and which is the same
-    in every tensor of the function. Counts known only to the device never
+    the token count, which the host knows at each call. Only the ops that move
+    tokens between ranks change it. Counts known only to the device never
     appear in a shape; they hide inside `!moe.rows`.
 
     All arithmetic is in f32. A result's element type is the least precision
@@ -23,6 +23,8 @@ def Moe_Dialect : Dialect {
     |---|---|---|
     | `moe.version` | module | Version of this format; 1 when absent |
     | `moe.max_tokens` | function | The largest token count it is called with |
+    | `moe.mesh` | module | The ranks that it is sharded over |
+    | `moe.dispatcher` | function | For reports: what its kernels were made from |
     | `moe.target` | module | The device that it is scheduled for |
     | `moe.workspace_bytes` | function | Scratch memory that a call needs |
   }];
@@ -33,7 +35,8 @@ def Moe_Dialect : Dialect {
                            "::mlir::math::MathDialect"];
   let discardableAttrs = (ins "::mlir::IntegerAttr":$version,
                               "::mlir::IntegerAttr":$max_tokens,
-                              "::mlir::IntegerAttr":$workspace_bytes);
+                              "::mlir::IntegerAttr":$workspace_bytes,
+                              "::mlir::StringAttr":$dispatcher);
 }
 
 class Moe_Op<string mnemonic, list<Trait> traits = []>
@@ -73,6 +76,7 @@ class Moe_TokensOf<list<Type> elements, string what>
 def Moe_Tokens : Moe_TokensOf<[Moe_Float], "bf16, f16 or f32">;
 def Moe_F32Tokens : Moe_TokensOf<[F32], "f32">;
 def Moe_Ids : Moe_TokensOf<[I32], "i32">;
+def Moe_AnyTokens : Moe_TokensOf<[Moe_Float, I32], "bf16, f16, f32 or i32">;
 def Moe_TokensOrRows : AnyTypeOf<[Moe_Tokens, Moe_RowsType]>;
 
 #endif // MOE_BASE_TD

@@ -3,7 +3,7 @@
 #ifndef MOE_FUSED_OPS_TD
 #define MOE_FUSED_OPS_TD
 
-include "MoeDialect/Moe/MoeOps.td"
+include "MoeDialect/Moe/MoeShardedOps.td"
 
 def Moe_SortOp : Moe_Op<"sort", [Pure]> {
   let summary = "Group choices by expert";
@@ -19,9 +19,12 @@ def Moe_SortOp : Moe_Op<"sort", [Pure]> {
     ```
   }];
   let arguments = (ins Moe_Ids:$ids,
-                       ConfinedAttr<I64Attr, [IntPositive]>:$num_groups);
+                       ConfinedAttr<I64Attr, [IntPositive]>:$num_groups,
+                       UnitAttr:$own);
   let results = (outs Moe_PlanType:$plan);
-  let assemblyFormat = "$ids `groups` $num_groups attr-dict `:` type($ids)";
+  let assemblyFormat = [{
+    (`own` $own^)? $ids `groups` $num_groups attr-dict `:` type($ids)
+  }];
 }
 
 def Moe_GatherOp : Moe_Op<"gather", [Pure]> {

@@ -20,7 +20,7 @@ def Moe_WeightOp : Moe_Op<"weight", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     `from` names the checkpoint's tensor and defaults to the weight's own
     name. With `{e}` in it, each expert has a tensor of its own. With
     `part p of n` the tensor stacks `n` matrices by rows, and this is the
-    `p`-th, counted from 0.
+    `p`-th, counted from 0. With `shard`, the type is that of one rank's part.
 
     ```mlir
     moe.weight @router : tensor<8x64xbf16>
@@ -32,10 +32,11 @@ def Moe_WeightOp : Moe_Op<"weight", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        TypeAttrOf<StaticShapeTensorOf<[Moe_Float]>>:$type,
                        OptionalAttr<StrAttr>:$source,
                        OptionalAttr<I64Attr>:$part,
-                       OptionalAttr<I64Attr>:$parts);
+                       OptionalAttr<I64Attr>:$parts,
+                       OptionalAttr<Moe_ShardAttr>:$shard);
   let assemblyFormat = [{
     $sym_name `:` $type (`from` $source^)? (`part` $part^ `of` $parts)?
-    attr-dict
+    (`shard` $shard^)? attr-dict
   }];
   let extraClassDeclaration = [{
     /// The name of the checkpoint's tensor, possibly holding `{e}`.
@@ -114,7 +115,8 @@ def Moe_DispatchOp : Moe_Op<"dispatch", [Pure]> {
     `rows[plan.row(t, j)] = tokens[t]`, in the group of expert `ids[t, j]`
 
     A choice whose id is not one of the groups gets no row. The order of rows
-    within a group is unspecified, and no result depends on it.
+    within a group is unspecified, and no result depends on it. With `own`, the
+    groups are this rank's experts: those from `ep position * groups` on.
 
     ```mlir
     func.func @copy(%x: tensor<?x64xbf16>, %ids: tensor<?x2xi32>) {
@@ -124,10 +126,10 @@ def Moe_DispatchOp : Moe_Op<"dispatch", [Pure]> {
     }
     ```
   }];
-  let arguments = (ins Moe_Tokens:$tokens, Moe_Ids:$ids);
+  let arguments = (ins Moe_Tokens:$tokens, Moe_Ids:$ids, UnitAttr:$own);
   let results = (outs Moe_RowsType:$rows, Moe_PlanType:$plan);
   let assemblyFormat = [{
-    $tokens `by` $ids attr-dict `:` type($tokens) `,` type($ids)
+    $tokens `by` (`own` $own^)? $ids attr-dict `:` type($tokens) `,` type($ids)
     `->` qualified(type($rows))
   }];
   let hasVerifier = 1;
@@ -201,7 +203,7 @@ def Moe_CombineOp : Moe_Op<"combine", [Pure]> {
     `result[t] = sum over j of weights[t, j] * rows[plan.row(t, j)]`
 
     The sum runs in increasing `j`. A choice with no row adds nothing, whatever
-    its weight, so a token with none gives zeros.
+    its weight, so a token with none gives zeros. Without weights, all are 1.
 
     ```mlir
     func.func @mix(%x: tensor<?x64xbf16>, %ids: tensor<?x2xi32>,
@@ -214,13 +216,10 @@ def Moe_CombineOp : Moe_Op<"combine", [Pure]> {
     }
     ```
   }];
-  let arguments = (ins Moe_RowsType:$rows, Moe_F32Tokens:$weights,
+  let arguments = (ins Moe_RowsType:$rows, Optional<Moe_F32Tokens>:$weights,
                        Moe_PlanType:$plan);
   let results = (outs Moe_Tokens:$result);
-  let assemblyFormat = [{
-    $rows `,` $weights `,` $plan attr-dict `:` qualified(type($rows)) `,`
-    type($weights) `->` type($result)
-  }];
+  let hasCustomAssemblyFormat = 1;
   let hasVerifier = 1;
 }
 

@@ -23,6 +23,10 @@ int64_t getSizeInBytes(MemRefType type);
 /// What a buffer takes of a block's own memory, where each is aligned.
 int64_t getLocalBytes(MemRefType type);
 
+/// Whether `op` starts a collective, waits for one or reads counts. No kernel
+/// may move across it.
+bool isCommunication(Operation *op);
+
 /// Whether any of an access's indices is a vector.
 bool isScattered(ValueRange indices);
 

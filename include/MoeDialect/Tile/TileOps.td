@@ -35,6 +35,11 @@ def Tile_TensorMapType : TypeDef<Tile_Dialect, "TensorMap"> {
   let summary = "a descriptor for Hopper's tensor memory accelerator";
 }
 
+def Tile_PendingType : TypeDef<Tile_Dialect, "Pending"> {
+  let mnemonic = "pending";
+  let summary = "a collective that has started";
+}
+
 class Tile_ValueOf<list<Type> elements>
     : AnyTypeOf<[AnyTypeOf<elements>, FixedVectorOfRankAndType<[1], elements>]>;
 

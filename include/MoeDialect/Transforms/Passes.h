@@ -20,11 +20,6 @@ void buildKernelPipeline(OpPassManager &passes,
 void buildCpuLowering(OpPassManager &passes);
 void buildNvvmLowering(OpPassManager &passes);
 
-/// Why a choice of ranks, sharding and dispatcher cannot be compiled; empty if
-/// it can.
-std::string findShardingViolation(int64_t ranks, StringRef parallel,
-                                  StringRef dispatcher);
-
 /// Registers every dialect that some level of the IR holds.
 void registerDialects(DialectRegistry &registry);
 

@@ -5,6 +5,56 @@
 
 include "mlir/Pass/PassBase.td"
 
+def MoeShard : Pass<"moe-shard", "::mlir::ModuleOp"> {
+  let summary = "Choose a sharding and a dispatcher, and write one rank's layer";
+  let description = [{
+    Expects logical ops. Whatever is left at `auto` is chosen by the planner,
+    which models compute time, traffic and memory on the `machine`. The rank is
+    a run-time value, so the result serves all ranks.
+
+    - EP gives each position a run of the experts.
+    - TP cuts the width between two expert products, where only `moe.map`s lie.
+    - With `local`, dense pairs of products are cut over all ranks too. Partial
+      sums pass through linear ops unreduced, so they share one
+      `moe.all_reduce`, and a term that every rank has is added `moe.once`.
+    - The other dispatchers put the experts between a `moe.send` and a
+      `moe.reply`, and other work after the send, where it overlaps it.
+
+    The function's `moe.max_tokens` becomes at most `chunk-tokens`. The runtime
+    cuts a longer batch into rounds.
+  }];
+  let options = [
+    Option<"ranks", "ranks", "int64_t", "1", "Ranks to shard over">,
+    Option<"parallel", "parallel", "std::string", "\"auto\"",
+           "auto, tp, ep or tp=A,ep=B">,
+    Option<"dispatcher", "dispatcher", "std::string", "\"auto\"",
+           "auto, local, all-gather, all-to-all or low-latency">,
+    Option<"tokenLayout", "token-layout", "std::string", "\"auto\"",
+           "replicated or split; by default split if the dispatcher sends">,
+    Option<"reduce", "reduce", "bool", "true",
+           "Add the ranks' partial results; if not, the caller does">,
+    Option<"capturable", "capturable", "bool", "false",
+           "Use only dispatchers that a CUDA graph can capture">,
+    Option<"batchInvariant", "batch-invariant", "bool", "false",
+           "Use only dispatchers that add the ranks' parts in one order">,
+    Option<"peerMemory", "peer-memory", "bool", "true",
+           "Let ranks on one node write to each other's memory">,
+    Option<"machine", "machine", "std::string", "\"h100\"",
+           "h100, h200, or a JSON file that describes the machine">,
+    Option<"ranksPerNode", "ranks-per-node", "int64_t", "0",
+           "In place of the machine's">,
+    Option<"residentLayers", "resident-layers", "int64_t", "1",
+           "Layers whose weights must fit in memory together">,
+    Option<"maxTokens", "max-tokens", "int64_t", "0",
+           "The most tokens that a rank is given; by default the function's">,
+    Option<"chunkTokens", "chunk-tokens", "int64_t", "0",
+           "The most tokens of a rank in one round">,
+    ListOption<"tokenCounts", "token-counts", "int64_t",
+               "A rank's token counts that the plan should be best for">
+  ];
+  let dependentDialects = ["::mlir::tile::TileDialect"];
+}
+
 def MoeFuse : Pass<"moe-fuse", "::mlir::ModuleOp"> {
   let summary = "Fuse gathers, activations and weighting into products and sums";
   let description = [{

@@ -11,9 +11,13 @@ namespace mlir::moe {
 /// A vector that a GPU spreads over a warp has a multiple of this length.
 constexpr int64_t kWarpSize = 32;
 
+constexpr int64_t padToWarp(int64_t length) {
+  return (length + kWarpSize - 1) / kWarpSize * kWarpSize;
+}
+
 /// A number that is known at run time, and a bound on it.
 struct Extent {
-  /// Emits the number, inside a kernel.
+  /// Emits the number: inside a kernel, or anywhere if the host knows it.
   std::function<Val()> emit;
   int64_t max;
 };
@@ -37,6 +41,14 @@ public:
   Val scan(Val vector);
 
   Extent fixed(int64_t count);
+
+  /// Starts a collective, and returns what `await` takes.
+  template <typename Op>
+  Value start(ValueRange sources, ValueRange targets, Val rows) {
+    return Op::create(*this, getType<tile::PendingType>(), sources, targets,
+                      rows);
+  }
+  void await(Value pending) { tile::AwaitOp::create(*this, pending); }
 };
 
 } // namespace mlir::moe

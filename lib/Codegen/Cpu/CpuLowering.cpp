@@ -11,8 +11,10 @@
 #include "Codegen/Cpu/CpuLowering.h"
 
 #include "Codegen/Builder/Memory.h"
+#include "Codegen/Builder/Window.h"
 #include "Codegen/Cpu/Blocking.h"
 #include "Codegen/Cpu/MicroKernels.h"
+#include "MoeRuntime/ModuleAbi.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -63,6 +65,10 @@ struct Access {
   int64_t length;
   Type type;
   unsigned alignment;
+  /// The elements of a row's last run, if that is shorter and `mask` leaves it
+  /// out, and whether this run is that one. Few CPUs can mask 16-bit elements.
+  int64_t tailLength = 0;
+  Val isTail;
 };
 } // namespace
 
@@ -78,10 +84,17 @@ static Access resolve(KernelBuilder &b, AccessOp op) {
   access.address =
       getElementAddress(b, buffer, getElementOffset(b, buffer, indices));
   access.mask = b.wrap(op.getMask());
-  if (access.length && !access.scattered)
+  bool isRun = access.length && !access.scattered;
+  if (isRun && access.mask && access.mask.length()) {
     access.mask =
         both(access.mask, getRowMask(buffer, indices.back(), access.length,
                                      b.sequence(access.length)));
+  } else if (isRun && getRowWidth(buffer) % access.length != 0) {
+    access.tailLength = getRowWidth(buffer) % access.length;
+    int64_t tailStart = getRowWidth(buffer) - access.tailLength;
+    access.isTail = both(access.mask, indices.back() == tailStart);
+    access.mask = both(access.mask, indices.back() < tailStart);
+  }
   if (access.scattered && !access.mask)
     access.mask = b.i1(true);
   if (access.scattered)
@@ -95,6 +108,20 @@ static Value lower(KernelBuilder &b, tile::LoadOp op) {
   auto loadWhole = [&] {
     return Vals{b.make<LLVM::LoadOp>(a.type, a.address, a.alignment)};
   };
+  auto loadRest = [&] {
+    if (!a.tailLength)
+      return Vals{zeros};
+    auto loadTail = [&] {
+      Type element = getElementTypeOrSelf(a.type);
+      Val tail = b.make<LLVM::LoadOp>(b.getTypeOf(element, a.tailLength),
+                                      a.address, a.alignment);
+      auto positions = llvm::to_vector(llvm::seq(a.tailLength));
+      positions.resize(a.length, a.tailLength);
+      return Vals{b.make<vector::ShuffleOp>(
+          tail, b.splat(b.constant(element, 0), a.tailLength), positions)};
+    };
+    return b.choose(a.isTail, loadTail, [&] { return Vals{zeros}; });
+  };
   Val stored;
   if (a.scattered)
     stored = b.make<LLVM::masked_gather>(a.type, a.address, a.mask,
@@ -105,7 +132,7 @@ static Value lower(KernelBuilder &b, tile::LoadOp op) {
     stored = b.make<LLVM::MaskedLoadOp>(a.type, a.address, a.mask, zeros,
                                         a.alignment);
   else
-    stored = b.choose(a.mask, loadWhole, [&] { return Vals{zeros}; })[0];
+    stored = b.choose(a.mask, loadWhole, loadRest)[0];
   return widen(b, stored, op.getBuffer());
 }
 
@@ -119,6 +146,12 @@ static Value lower(KernelBuilder &b, tile::StoreOp op) {
   else
     b.when(a.mask,
            [&] { LLVM::StoreOp::create(b, stored, a.address, a.alignment); });
+  if (a.tailLength)
+    b.when(a.isTail, [&] {
+      Val tail = b.make<vector::ShuffleOp>(
+          stored, stored, llvm::to_vector(llvm::seq(a.tailLength)));
+      LLVM::StoreOp::create(b, tail, a.address, a.alignment);
+    });
   return {};
 }
 
@@ -166,6 +199,32 @@ static Value lower(KernelBuilder &b, tile::ScanOp op) {
 static Value lower(KernelBuilder &b, tile::BufferOp op) {
   Value pointer = cpu::allocateLocal(b, tile::getSizeInBytes(op.getType()));
   return viewAsBuffer(b, pointer, op.getType());
+}
+
+static Lanes getLanes(KernelBuilder &b) {
+  return {b.i32(0), 1, [](Val value) { return value; }};
+}
+
+static Value lower(KernelBuilder &b, tile::PeerOp op) {
+  return lowerPeer(b, op);
+}
+
+static Value lower(KernelBuilder &b, tile::SignalOp op) {
+  lowerSignal(b, op, getLanes(b));
+  return {};
+}
+
+static Value lower(KernelBuilder &b, tile::WaitOp op) {
+  lowerWait(b, op, getLanes(b), [&](Value header) {
+    Type pointer = header.getType();
+    Value field =
+        addBytes(b, header, b.i32(offsetof(moert::WindowHeader, pause)));
+    auto type = LLVM::LLVMFunctionType::get(
+        LLVM::LLVMVoidType::get(b.getContext()), pointer);
+    LLVM::CallOp::create(
+        b, type, ValueRange{LLVM::LoadOp::create(b, pointer, field), header});
+  });
+  return {};
 }
 
 static void emitItemLoop(KernelBuilder &b, tile::ForEachOp items, Val begin,
@@ -219,7 +278,8 @@ LogicalResult moe::lowerToCpu(tile::KernelOp kernel, KernelTable &table) {
   function.walk([&](Operation *op) {
     llvm::TypeSwitch<Operation *>(op)
         .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::IotaOp,
-              tile::ScanOp, tile::BufferOp>([&](auto concrete) {
+              tile::ScanOp, tile::BufferOp, tile::PeerOp, tile::SignalOp,
+              tile::WaitOp>([&](auto concrete) {
           b.setInsertionPoint(op);
           if (Value result = lower(b, concrete))
             op->getResult(0).replaceAllUsesWith(result);

@@ -13,6 +13,7 @@
 #include "Codegen/Gpu/WarpLowering.h"
 
 #include "Codegen/Builder/Memory.h"
+#include "Codegen/Builder/Window.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -118,6 +119,23 @@ static Value lower(GpuBuilder &b, tile::IncrementOp op) {
 //===----------------------------------------------------------------------===//
 // Ops across lanes
 //===----------------------------------------------------------------------===//
+
+static Lanes getLanes(GpuBuilder &b) {
+  return {b.laneId(), kWarpSize,
+          [&b](Val value) { return b.shuffleAny(value, b.i32(0)); }};
+}
+
+static Value lower(GpuBuilder &b, tile::PeerOp op) { return lowerPeer(b, op); }
+
+static Value lower(GpuBuilder &b, tile::SignalOp op) {
+  lowerSignal(b, op, getLanes(b));
+  return {};
+}
+
+static Value lower(GpuBuilder &b, tile::WaitOp op) {
+  lowerWait(b, op, getLanes(b), [](Value) {});
+  return {};
+}
 
 static Value lower(GpuBuilder &b, tile::IotaOp op) {
   int64_t numRegisters = op.getType().getNumElements();
@@ -240,7 +258,8 @@ static LogicalResult distributeOverLanes(GpuBuilder &b, Operation *root) {
   root->walk([&](Operation *op) {
     llvm::TypeSwitch<Operation *>(op)
         .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::IotaOp,
-              tile::ScanOp, vector::ReductionOp>([&](auto concrete) {
+              tile::ScanOp, tile::PeerOp, tile::SignalOp, tile::WaitOp,
+              vector::ReductionOp>([&](auto concrete) {
           b.setInsertionPoint(op);
           if (Value result = lower(b, concrete))
             op->getResult(0).replaceAllUsesWith(result);

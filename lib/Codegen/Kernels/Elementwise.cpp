@@ -7,18 +7,22 @@ using namespace mlir::moe;
 
 void moe::emitRunKernel(HostFunction &host, StringRef label, Value result,
                         function_ref<void(const Run &)> body) {
+  emitRunKernel(host, label, result.getType(), host.numRowsOf(result), body);
+}
+
+void moe::emitRunKernel(HostFunction &host, StringRef label, Type type,
+                        const Extent &numRows,
+                        function_ref<void(const Run &)> body) {
   // The longest run gives each lane of a warp 16 bytes.
-  Type type = result.getType();
   int64_t longest =
       kWarpSize * 128 / getElementType(type).getIntOrFloatBitWidth();
   int64_t width = getWidth(type);
   int64_t length = std::clamp(static_cast<int64_t>(llvm::PowerOf2Ceil(width)),
                               kWarpSize, longest);
   int64_t runsPerRow = llvm::divideCeilSigned(width, length);
-  host.builder().kernel(
-      label, host.numRowsOf(result), runsPerRow, [&](Val item) {
-        body({item / runsPerRow, item % runsPerRow * length, length});
-      });
+  host.builder().kernel(label, numRows, runsPerRow, [&](Val item) {
+    body({item / runsPerRow, item % runsPerRow * length, length});
+  });
 }
 
 Val moe::emitScalarBody(HostFunction &host, Region &body, ArrayRef<Val> own,
@@ -39,7 +43,10 @@ Val moe::emitScalarBody(HostFunction &host, Region &body, ArrayRef<Val> own,
     Vals operands;
     for (Value operand : op.getOperands())
       operands.push_back(values[operand]);
-    values[op.getResult(0)] = b.cloneElementwise(&op, operands);
+    auto once = dyn_cast<OnceOp>(op);
+    values[op.getResult(0)] =
+        once ? select(host.position(once.getAxis()) == 0, operands[0], b.f32(0))
+             : b.cloneElementwise(&op, operands);
   }
   return b.splat(values[body.front().getTerminator()->getOperand(0)],
                  run.length);
@@ -62,27 +69,37 @@ void moe::emitKernels(HostFunction &host, GatherOp op) {
   });
 }
 
-void moe::emitKernels(HostFunction &host, FusedCombineOp op) {
+Val moe::emitCombination(HostFunction &host, FusedCombineOp op,
+                         const Run &run) {
   TileBuilder &b = host.builder();
   const Plan &plan = host.planOf(op.getPlan());
+  Value rows = host.bufferOf(op.getRows());
+  auto addChoice = [&](Val choice, ArrayRef<Val> sum) -> Vals {
+    if (!plan.choiceRow)
+      return {b.load(rows, {run.row, run.column}, run.length)};
+    Val row = b.load(plan.choiceRow, {run.row, choice});
+    Val hasRow = row >= 0;
+    // Where the row is known, its load need not wait for the one above.
+    Val value =
+        plan.keepsOrder
+            ? select(hasRow, b.load(rows, {choice, run.column}, run.length),
+                     b.f32(0))
+            : b.load(rows, {row, run.column}, run.length, hasRow);
+    if (!op.getRouting())
+      return {sum[0] + value};
+    Val weight = b.load(host.bufferOf(op.getRouting()), {run.row, choice});
+    return {fma(select(hasRow, weight, b.f32(0)), value, sum[0])};
+  };
+  Vals sum = b.fold(plan.topK, {b.splat(b.f32(0), run.length)}, addChoice);
+  return emitScalarBody(host, op.getBody(), sum, op.getExtras(), run);
+}
+
+void moe::emitKernels(HostFunction &host, FusedCombineOp op) {
+  // A reply knows where the sums must go.
+  if (llvm::any_of(op->getUsers(), llvm::IsaPred<ReplyOp>))
+    return;
   emitRunKernel(host, "combine", op, [&](const Run &run) {
-    auto addChoice = [&](Val choice, ArrayRef<Val> sum) -> Vals {
-      Val row = b.load(plan.choiceRow, {run.row, choice});
-      Val hasRow = row >= 0;
-      Value rows = host.bufferOf(op.getRows());
-      // Where the row is known, its load need not wait for the one above.
-      Val value =
-          plan.keepsOrder
-              ? select(hasRow, b.load(rows, {choice, run.column}, run.length),
-                       b.f32(0))
-              : b.load(rows, {row, run.column}, run.length, hasRow);
-      if (!op.getRouting())
-        return {sum[0] + value};
-      Val weight = b.load(host.bufferOf(op.getRouting()), {run.row, choice});
-      return {fma(select(hasRow, weight, b.f32(0)), value, sum[0])};
-    };
-    Vals sum = b.fold(plan.topK, {b.splat(b.f32(0), run.length)}, addChoice);
-    Val value = emitScalarBody(host, op.getBody(), sum, op.getExtras(), run);
-    b.store(value, host.bufferOf(op), {run.row, run.column});
+    Val value = emitCombination(host, op, run);
+    host.builder().store(value, host.bufferOf(op), {run.row, run.column});
   });
 }

@@ -72,7 +72,7 @@ WorkItem GemmEmitter::decode(Val item) {
   Val slot = field(Plan::Slot, b.i32(0));
   Val firstTile = field(Plan::FirstTile, b.i32(0));
   Val groupStart = field(Plan::FirstRow, b.i32(0));
-  Val groupRows = field(Plan::NumRows, host.numTokens().emit());
+  Val groupRows = field(Plan::NumRows, host.numTokensOf(op).emit());
 
   Val numTiles = ceilDiv(groupRows, schedule.getRows());
   Val bandStart = (entry - firstTile) / kBandTiles * kBandTiles;
@@ -92,7 +92,7 @@ WorkItem GemmEmitter::decode(Val item) {
 }
 
 void GemmEmitter::emitProducts(Epilogue epilogue) {
-  const Extent &tokens = host.numTokens();
+  Extent tokens = host.numTokensOf(op);
   int64_t rows = schedule.getRows();
   Extent tiles = plan ? getWorkList().numTiles
                       : Extent{[&] { return ceilDiv(tokens.emit(), rows); },

@@ -1,21 +1,69 @@
 //===- HostFunction.cpp - Buffers of a host function ----------------------===//
 
 #include "Codegen/Kernels/Kernels.h"
+#include "MoeRuntime/ModuleAbi.h"
 
 using namespace mlir;
 using namespace mlir::moe;
 
 HostFunction::HostFunction(func::FuncOp source, func::FuncOp host)
     : b(source.getLoc(), host.addEntryBlock()), source(source) {
-  Val count = b.wrap(host.getArgument(0));
-  tokens = {[count] { return count; }, getMaxTokens(source).value_or(1)};
+  tokens = groupTokens = b.wrap(host.getArgument(0));
+  if (mesh().getNumRanks() > 1)
+    rank = b.make<tile::RankOp>(b.getI32Type());
+  if (mesh().getTokens() == TokenLayout::Split)
+    groupTokens = b.make<tile::GroupTokensOp>(b.getI32Type());
   buffers[source.getArgument(0)] = host.getArgument(1);
   buffers[source.front().getTerminator()->getOperand(0)] = host.getArgument(2);
 }
 
-Extent HostFunction::numRowsOf(Value value) const {
+Val HostFunction::position(Axis axis) {
+  if (mesh().getSize(axis) == 1)
+    return b.i32(0);
+  if (axis == Axis::Ep)
+    return rank / mesh().getTp();
+  return axis == Axis::Tp ? rank % mesh().getTp() : rank;
+}
+
+Extent HostFunction::groupTokensOf(Value value) {
+  int64_t parts = getDomain(value) == Domain::Share ? mesh().getNumRanks() : 1;
+  return {[this, parts] { return ceilDiv(groupTokens, parts); },
+          getMaxTokensOf(value, getMaxTokens(source).value_or(1))};
+}
+
+Extent HostFunction::numTokensOf(Value value) {
+  Extent most = groupTokensOf(value);
+  switch (getDomain(value)) {
+  case Domain::Given:
+    return {[this] { return tokens; }, most.max};
+  case Domain::Received:
+    return {received, most.max};
+  case Domain::Share:
+    break;
+  }
+  auto emitShare = [this, most] {
+    Val share = most.emit();
+    return min(max(tokens - rank * share, 0), share);
+  };
+  return {emitShare, most.max};
+}
+
+Extent HostFunction::numRowsOf(Value value) {
   Value plan = getPlanOf(value);
-  return plan ? planOf(plan).numRows : tokens;
+  return plan ? planOf(plan).numRows : numTokensOf(value);
+}
+
+void HostFunction::expect(ValueRange values, std::function<void()> wait) {
+  expected = values;
+  awaitExpected = std::move(wait);
+}
+
+void HostFunction::awaitOperands(Operation *op) {
+  auto isExpected = [&](Value v) { return llvm::is_contained(expected, v); };
+  if (llvm::none_of(op->getOperands(), isExpected))
+    return;
+  expected.clear();
+  awaitExpected();
 }
 
 /// Moves `b` out of the kernel that it is emitting, if any.
@@ -49,4 +97,19 @@ Value HostFunction::weight(FlatSymbolRefAttr name) {
   OpBuilder::InsertionGuard guard(b);
   moveBeforeKernel(b);
   return tile::WeightOp::create(b, type, name);
+}
+
+Value HostFunction::addToWindow(ArrayRef<int64_t> shape, Type element) {
+  windowHeader();
+  return tile::WindowOp::create(b, MemRefType::get(shape, element),
+                                ++numWindowParts, IntegerAttr());
+}
+
+Value HostFunction::windowHeader() {
+  if (!header) {
+    int64_t words = moert::getWindowHeaderBytes(mesh().getNumRanks()) / 4;
+    header = tile::WindowOp::create(b, MemRefType::get(words, b.getI32Type()),
+                                    0, IntegerAttr());
+  }
+  return header;
 }

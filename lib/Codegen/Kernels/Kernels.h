@@ -21,7 +21,8 @@ struct Plan {
   };
 
   int64_t topK = 0;
-  /// `[token, choice]` to its row, or -1.
+  /// `[token, choice]` to its row, or -1. Null if each token has the one row of
+  /// its own number.
   Value choiceRow;
   /// Whether a choice that has a row has the row of its own number.
   bool keepsOrder = false;
@@ -34,6 +35,23 @@ struct Plan {
   /// A counter at 0 for each product whose schedule has a queue.
   DenseMap<Operation *, Value> queues;
   Extent numRows;
+  /// `[group, 1]`: its rows. Only if it was asked for.
+  Value groupSizes;
+};
+
+/// What a plan is made from.
+struct SortRequest {
+  /// `[token, choice]`.
+  Value ids;
+  Extent numTokens;
+  int64_t numGroups;
+  /// Whether the groups are the experts of this rank's `ep` position.
+  bool own = false;
+  /// Whether there is always a token.
+  bool isNeverEmpty = false;
+  bool needsGroupSizes = false;
+  /// The products that will use it.
+  SmallVector<FusedGemmOp> products{};
 };
 
 /// A host function under construction, and what its ops have become.
@@ -43,14 +61,35 @@ public:
   HostFunction(func::FuncOp source, func::FuncOp host);
 
   TileBuilder &builder() { return b; }
-  const Extent &numTokens() const { return tokens; }
+  MeshAttr mesh() const { return getMesh(source); }
+
+  /// Emits this rank's position on an axis.
+  Val position(Axis axis);
+
+  /// The tokens that `value` has or was made from, here and on the rank that
+  /// has the most.
+  Extent numTokensOf(Value value);
+  Extent groupTokensOf(Value value);
+  void setReceivedTokens(std::function<Val()> emit) {
+    received = std::move(emit);
+  }
 
   /// The rows of a value of tokens or of `!moe.rows`.
-  Extent numRowsOf(Value value) const;
+  Extent numRowsOf(Value value);
 
   /// The buffer of `value`, made on first use.
   Value bufferOf(Value value);
+  void setBuffer(Value value, Value buffer) { buffers[value] = buffer; }
   Value weight(FlatSymbolRefAttr name);
+
+  /// A new part of the window of peer memory, and the window's header.
+  Value addToWindow(ArrayRef<int64_t> shape, Type element);
+  Value windowHeader();
+
+  /// Puts `wait` off until an op needs one of `values`, so that other ops run
+  /// while those are on their way.
+  void expect(ValueRange values, std::function<void()> wait);
+  void awaitOperands(Operation *op);
 
   const Plan &planOf(Value plan) const { return plans.find(plan)->second; }
   void setPlan(Value value, Plan plan) { plans[value] = std::move(plan); }
@@ -58,7 +97,14 @@ public:
 private:
   TileBuilder b;
   Operation *source;
-  Extent tokens;
+  Val tokens;
+  Val groupTokens;
+  Val rank;
+  std::function<Val()> received;
+  Value header;
+  int64_t numWindowParts = 0;
+  SmallVector<Value> expected;
+  std::function<void()> awaitExpected;
   DenseMap<Value, Value> buffers;
   DenseMap<Value, Plan> plans;
 };
@@ -74,6 +120,15 @@ struct Run {
 void emitRunKernel(HostFunction &host, StringRef label, Value result,
                    function_ref<void(const Run &)> body);
 
+/// The same for `numRows` rows of a tensor's or a `!moe.rows`' type.
+void emitRunKernel(HostFunction &host, StringRef label, Type type,
+                   const Extent &numRows, function_ref<void(const Run &)> body);
+
+/// Computes a run of the result of `op`.
+Val emitCombination(HostFunction &host, FusedCombineOp op, const Run &run);
+
+Plan emitSort(HostFunction &host, const SortRequest &request);
+
 /// Evaluates a scalar body over a run. Its arguments are `own`, then the
 /// elements of `extras`.
 Val emitScalarBody(HostFunction &host, Region &body, ArrayRef<Val> own,
@@ -85,6 +140,11 @@ void emitKernels(HostFunction &host, FusedGemmOp op);
 void emitKernels(HostFunction &host, FusedCombineOp op);
 void emitKernels(HostFunction &host, GatherOp op);
 void emitKernels(HostFunction &host, MapOp op);
+void emitKernels(HostFunction &host, AllReduceOp op);
+void emitKernels(HostFunction &host, SplitOp op);
+void emitKernels(HostFunction &host, JoinOp op);
+void emitKernels(HostFunction &host, SendOp op);
+void emitKernels(HostFunction &host, ReplyOp op);
 
 } // namespace mlir::moe
 

@@ -20,10 +20,6 @@ using Kind = vector::CombiningKind;
 constexpr int32_t kExcluded = std::numeric_limits<int32_t>::min();
 constexpr int32_t kLargest = std::numeric_limits<int32_t>::max();
 
-static int64_t padToWarp(int64_t length) {
-  return llvm::divideCeilSigned(length, kWarpSize) * kWarpSize;
-}
-
 /// Maps the bits of floats to integers in the same order, and back.
 static Val flipNegatives(Val bits) {
   return select(bits < 0, bits ^ kLargest, bits);
@@ -114,7 +110,7 @@ void moe::emitKernels(HostFunction &host, RouteOp op) {
   bool isSoftmax = op.getScoring() == Scoring::Softmax;
   bool ranksByLogit = isSoftmax && !op.getBias() && !groups;
 
-  b.kernel("route", host.numTokens(), 1, [&](Val token) {
+  b.kernel("route", host.numTokensOf(op.getIds()), 1, [&](Val token) {
     Value buffer = host.bufferOf(op.getLogits());
     int64_t length = padToWarp(numExperts);
     Val logits = b.load(buffer, {token, b.i32(0)}, length);

@@ -32,12 +32,13 @@ struct Choices {
 
 class SortEmitter {
 public:
-  SortEmitter(HostFunction &host, SortOp op);
+  SortEmitter(HostFunction &host, const SortRequest &request);
   Plan emit();
 
 private:
   void forEachChoices(StringRef label,
                       function_ref<void(const Choices &)> body);
+  void setGroups(Choices &c, Val ids);
   void clearQueues();
   void emitClear();
   void emitScan();
@@ -47,8 +48,9 @@ private:
 
   HostFunction &host;
   TileBuilder &b;
-  Value ids;
+  const SortRequest &request;
   int64_t numGroups;
+  bool isSingleToken;
   int64_t maxChoices;
   /// The groups that one vector covers.
   int64_t groupsAtOnce;
@@ -61,11 +63,12 @@ private:
 
 } // namespace
 
-SortEmitter::SortEmitter(HostFunction &host, SortOp op)
-    : host(host), b(host.builder()), ids(host.bufferOf(op.getIds())),
-      numGroups(op.getNumGroupsAttr().getInt()) {
-  int64_t maxTokens = host.numTokens().max;
-  plan.topK = getWidth(op.getIds().getType());
+SortEmitter::SortEmitter(HostFunction &host, const SortRequest &request)
+    : host(host), b(host.builder()), request(request),
+      numGroups(request.numGroups),
+      isSingleToken(request.isNeverEmpty && request.numTokens.max == 1) {
+  int64_t maxTokens = request.numTokens.max;
+  plan.topK = cast<MemRefType>(request.ids.getType()).getDimSize(1);
   maxChoices = maxTokens * plan.topK;
   groupsAtOnce = std::clamp<int64_t>(
       static_cast<int64_t>(llvm::PowerOf2Ceil(numGroups)), kWarpSize, 512);
@@ -78,10 +81,7 @@ SortEmitter::SortEmitter(HostFunction &host, SortOp op)
   plan.numRows = {storedIn(totalRows), maxChoices};
   plan.choiceRow = b.buffer({maxTokens, plan.topK}, i32);
   plan.rowToken = b.buffer({maxChoices}, i32);
-  for (Operation *user : op->getUsers()) {
-    auto gemm = dyn_cast<FusedGemmOp>(user);
-    if (!gemm)
-      continue;
+  for (FusedGemmOp gemm : request.products) {
     if (gemm.getRouting() && !plan.rowChoice)
       plan.rowChoice = b.buffer({maxChoices}, i32);
     plan.workLists.try_emplace(gemm.getScheduleAttr().getRows());
@@ -90,8 +90,8 @@ SortEmitter::SortEmitter(HostFunction &host, SortOp op)
   }
   for (auto &[rows, list] : plan.workLists) {
     int64_t maxTiles =
-        maxTokens == 1 ? maxChoices
-                       : std::min(maxChoices, maxChoices / rows + numGroups);
+        isSingleToken ? maxChoices
+                      : std::min(maxChoices, maxChoices / rows + numGroups);
     totalTiles[rows] = b.buffer({1}, i32);
     list = {b.buffer({maxTiles, Plan::kNumFields}, i32),
             {storedIn(totalTiles[rows]), maxTiles}};
@@ -102,7 +102,7 @@ void SortEmitter::forEachChoices(StringRef label,
                                  function_ref<void(const Choices &)> body) {
   // Short vectors spread a small batch over the warps of a block.
   int64_t length = maxChoices <= 1024 ? kWarpSize : 4 * kWarpSize;
-  auto numChoices = [&] { return host.numTokens().emit() * plan.topK; };
+  auto numChoices = [&] { return request.numTokens.emit() * plan.topK; };
   Extent items{[&] { return ceilDiv(numChoices(), length); },
                llvm::divideCeilSigned(maxChoices, length)};
   b.kernel(label, items, 1, [&](Val item) {
@@ -111,10 +111,14 @@ void SortEmitter::forEachChoices(StringRef label,
     c.token = flat / plan.topK;
     c.choice = flat % plan.topK;
     c.exists = flat < numChoices();
-    c.id = b.load(ids, {c.token, c.choice}, length, c.exists);
-    c.hasRow = c.exists & (c.id >= 0) & (c.id < numGroups);
+    setGroups(c, b.load(request.ids, {c.token, c.choice}, length, c.exists));
     body(c);
   });
+}
+
+void SortEmitter::setGroups(Choices &c, Val ids) {
+  c.id = request.own ? ids - host.position(Axis::Ep) * numGroups : ids;
+  c.hasRow = c.exists & (c.id >= 0) & (c.id < numGroups);
 }
 
 void SortEmitter::clearQueues() {
@@ -192,13 +196,12 @@ void SortEmitter::emitScatter(const Choices &c) {
 
 void SortEmitter::emitSingleToken() {
   b.kernel("list", b.fixed(1), 1, [&](Val) {
-    int64_t length = llvm::divideCeilSigned(plan.topK, kWarpSize) * kWarpSize;
+    int64_t length = padToWarp(plan.topK);
     Choices c;
     c.token = b.i32(0);
     c.choice = b.iota(length);
     c.exists = c.choice < plan.topK;
-    c.id = b.load(ids, {c.token, b.i32(0)}, length);
-    c.hasRow = c.exists & (c.id >= 0) & (c.id < numGroups);
+    setGroups(c, b.load(request.ids, {c.token, b.i32(0)}, length));
     Val rows = select(c.hasRow, b.i32(1), b.i32(0));
     Val tile = b.scan(rows);
     for (const auto &[tileRows, list] : plan.workLists) {
@@ -214,7 +217,7 @@ void SortEmitter::emitSingleToken() {
 }
 
 Plan SortEmitter::emit() {
-  if (host.numTokens().max == 1) {
+  if (isSingleToken) {
     emitSingleToken();
     plan.keepsOrder = true;
     return plan;
@@ -224,9 +227,11 @@ Plan SortEmitter::emit() {
   constexpr int64_t kManyChoices = 4096;
   constexpr int64_t kCountersPerLine = 32;
   Type i32 = b.getI32Type();
-  counts = b.buffer(
-      {numGroups, maxChoices > kManyChoices ? kCountersPerLine : 1}, i32);
-  places = b.buffer({host.numTokens().max, plan.topK}, i32);
+  bool isSpread = maxChoices > kManyChoices && !request.needsGroupSizes;
+  counts = b.buffer({numGroups, isSpread ? kCountersPerLine : 1}, i32);
+  if (request.needsGroupSizes)
+    plan.groupSizes = counts;
+  places = b.buffer({request.numTokens.max, plan.topK}, i32);
   firstRows = b.buffer({numGroups}, i32);
   for (int64_t rows : llvm::make_first_range(plan.workLists))
     firstTiles[rows] = b.buffer({numGroups}, i32);
@@ -241,6 +246,17 @@ Plan SortEmitter::emit() {
   return plan;
 }
 
+Plan moe::emitSort(HostFunction &host, const SortRequest &request) {
+  return SortEmitter(host, request).emit();
+}
+
 void moe::emitKernels(HostFunction &host, SortOp op) {
-  host.setPlan(op, SortEmitter(host, op).emit());
+  SortRequest request{host.bufferOf(op.getIds()), host.numTokensOf(op.getIds()),
+                      op.getNumGroupsAttr().getInt(), op.getOwn()};
+  request.isNeverEmpty = getDomain(op.getIds()) == Domain::Given &&
+                         host.mesh().getTokens() == TokenLayout::Replicated;
+  for (Operation *user : op->getUsers())
+    if (auto product = dyn_cast<FusedGemmOp>(user))
+      request.products.push_back(product);
+  host.setPlan(op, emitSort(host, request));
 }

@@ -43,6 +43,16 @@ LogicalResult MoeDialect::verifyOperationAttribute(Operation *op,
       return op->emitError("expected moe.target to be a #moe.target");
     return success();
   }
+  if (name == kMeshAttrName) {
+    if (!isa<MeshAttr>(attribute.getValue()))
+      return op->emitError("expected moe.mesh to be a #moe.mesh");
+    return success();
+  }
+  if (name == DispatcherAttrHelper::getNameStr()) {
+    if (!isa<StringAttr>(attribute.getValue()))
+      return op->emitError("expected moe.dispatcher to be a string");
+    return success();
+  }
   bool isVersion = name == VersionAttrHelper::getNameStr();
   bool isSize = name == WorkspaceBytesAttrHelper::getNameStr();
   if (!isVersion && !isSize && name != MaxTokensAttrHelper::getNameStr())
@@ -60,11 +70,23 @@ LogicalResult MoeDialect::verifyOperationAttribute(Operation *op,
   return success();
 }
 
-TargetAttr moe::getTarget(Operation *op) {
+template <typename Attr>
+static Attr getModuleAttr(Operation *op, StringRef name) {
   auto module = dyn_cast<ModuleOp>(op);
   if (!module)
     module = op->getParentOfType<ModuleOp>();
-  return module->getAttrOfType<TargetAttr>(kTargetAttrName);
+  return module->getAttrOfType<Attr>(name);
+}
+
+TargetAttr moe::getTarget(Operation *op) {
+  return getModuleAttr<TargetAttr>(op, kTargetAttrName);
+}
+
+MeshAttr moe::getMesh(Operation *op) {
+  auto mesh = getModuleAttr<MeshAttr>(op, kMeshAttrName);
+  return mesh ? mesh
+              : MeshAttr::get(op->getContext(), int64_t{1}, int64_t{1},
+                              TokenLayout::Replicated);
 }
 
 std::optional<int64_t> moe::getMaxTokens(Operation *function) {
@@ -150,6 +172,19 @@ LogicalResult RowsType::verify(ErrorEmitter emitError, int64_t numGroups,
 //===----------------------------------------------------------------------===//
 // Attributes
 //===----------------------------------------------------------------------===//
+
+LogicalResult MeshAttr::verify(ErrorEmitter emitError, int64_t ep, int64_t tp,
+                               TokenLayout) {
+  return success(
+      succeeded(verifyRange(emitError, "ep", ep, kMaxRanks)) &&
+      succeeded(verifyRange(emitError, "tp", tp, kMaxRanks)) &&
+      succeeded(verifyRange(emitError, "the ranks", ep * tp, kMaxRanks)));
+}
+
+int64_t MeshAttr::getSize(Axis axis) const {
+  return (axis == Axis::Ep || axis == Axis::All ? getEp() : 1) *
+         (axis == Axis::Tp || axis == Axis::All ? getTp() : 1);
+}
 
 LogicalResult TargetAttr::verify(ErrorEmitter emitError, DeviceKind,
                                  int64_t processors, int64_t vectorBits,

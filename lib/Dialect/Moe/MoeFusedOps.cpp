@@ -59,6 +59,8 @@ static LogicalResult verifySameWeightType(Operation *op, ArrayAttr names) {
     if (weight.getType() != first)
       return op->emitOpError("expected weights of one type, got ")
              << first << " and " << weight.getType();
+    if (weight.getShard() != lookupWeight(op, names[0]).getShard())
+      return op->emitOpError("expected weights that are sharded alike");
   }
   return success();
 }

@@ -3,6 +3,7 @@
 #include "Dialect/Moe/Verifiers.h"
 #include "MoeDialect/Moe/Moe.h"
 #include "mlir/IR/Builders.h"
+#include "mlir/IR/DialectImplementation.h"
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -29,12 +30,57 @@ static void printGroups(OpAsmPrinter &printer, Operation *, GroupsAttr groups) {
   printer.printStrippedAttrOrType(groups);
 }
 
+static ParseResult parseDispatchers(OpAsmParser &parser,
+                                    DenseI32ArrayAttr &dispatchers,
+                                    DenseI64ArrayAttr &limits) {
+  SmallVector<int32_t> kinds;
+  SmallVector<int64_t> counts;
+  while (true) {
+    FailureOr<Dispatcher> kind = FieldParser<Dispatcher>::parse(parser);
+    if (failed(kind))
+      return failure();
+    kinds.push_back(static_cast<int32_t>(*kind));
+    if (failed(parser.parseOptionalKeyword("up_to")))
+      break;
+    if (parser.parseInteger(counts.emplace_back()) || parser.parseComma())
+      return failure();
+  }
+  dispatchers = parser.getBuilder().getDenseI32ArrayAttr(kinds);
+  limits = parser.getBuilder().getDenseI64ArrayAttr(counts);
+  return success();
+}
+
+static void printDispatchers(OpAsmPrinter &printer, Operation *,
+                             ArrayRef<int32_t> dispatchers,
+                             ArrayRef<int64_t> limits) {
+  for (auto [kind, limit] : llvm::zip(dispatchers, limits))
+    printer << static_cast<Dispatcher>(kind) << " up_to " << limit << ", ";
+  printer << static_cast<Dispatcher>(dispatchers.back());
+}
+
 #define GET_OP_CLASSES
 #include "MoeDialect/Moe/MoeOps.cpp.inc"
 
 //===----------------------------------------------------------------------===//
 // WeightOp and LinearOp
 //===----------------------------------------------------------------------===//
+
+static LogicalResult verifyShard(WeightOp op, ShardAttr shard) {
+  ArrayRef<int64_t> shape = cast<ShapedType>(op.getType()).getShape();
+  if (shard.getAxes().size() != shape.size() ||
+      shard.getWhole().size() != shape.size())
+    return op.emitOpError("expected an axis and a whole size for each of the ")
+           << shape.size() << " dimensions";
+  MeshAttr mesh = getMesh(op);
+  for (auto [size, axis, whole] :
+       llvm::zip(shape, shard.getAxes(), shard.getWhole()))
+    if (whole < 1 || whole > kMaxWidth || whole > size * mesh.getSize(axis) ||
+        (axis == Axis::None && whole != size))
+      return op.emitOpError("expected ")
+             << mesh.getSize(axis) << " parts of " << size
+             << " to cover the whole size " << whole;
+  return success();
+}
 
 LogicalResult WeightOp::verify() {
   auto type = cast<RankedTensorType>(getType());
@@ -47,6 +93,8 @@ LogicalResult WeightOp::verify() {
     return emitOpError("expected {e} only in the source of a matrix for each "
                        "expert, got ")
            << type;
+  if (getShard() && failed(verifyShard(*this, getShardAttr())))
+    return failure();
   if (!getPart() && !getParts())
     return success();
   if (type.getRank() == 1)
@@ -145,9 +193,29 @@ LogicalResult ExpertGemmOp::verifySymbolUses(SymbolTableCollection &) {
                              getType());
 }
 
+ParseResult CombineOp::parse(OpAsmParser &parser, OperationState &state) {
+  SmallVector<OpAsmParser::UnresolvedOperand> operands;
+  SmallVector<Type> types;
+  SMLoc location = parser.getCurrentLocation();
+  if (parser.parseOperandList(operands) ||
+      parser.parseOptionalAttrDict(state.attributes) ||
+      parser.parseColonTypeList(types) ||
+      parser.parseArrowTypeList(state.types))
+    return failure();
+  types.push_back(parser.getBuilder().getType<PlanType>());
+  return parser.resolveOperands(operands, types, location, state.operands);
+}
+
+void CombineOp::print(OpAsmPrinter &printer) {
+  printer << ' ' << getOperands();
+  printer.printOptionalAttrDict((*this)->getAttrs());
+  printer << " : " << getOperands().drop_back().getTypes() << " -> "
+          << getType();
+}
+
 LogicalResult CombineOp::verify() {
   if (failed(verifyOwnPlan(*this, getRows(), getPlan())) ||
-      failed(verifyRouting(*this, getWeights(), getPlan())))
+      (getWeights() && failed(verifyRouting(*this, getWeights(), getPlan()))))
     return failure();
   return verifySameWidth(*this, getRows().getType(), getType());
 }

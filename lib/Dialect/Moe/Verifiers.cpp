@@ -32,13 +32,23 @@ Value moe::getPlanOf(Value rows) {
 }
 
 std::optional<PlanShape> moe::getPlanShape(Value plan) {
+  auto describe = [](auto op, int64_t numGroups) {
+    int64_t parts = op.getOwn() ? getMesh(op).getEp() : 1;
+    return PlanShape{numGroups, getWidth(op.getIds().getType()),
+                     1 / static_cast<double>(parts)};
+  };
   if (auto dispatch = plan.getDefiningOp<DispatchOp>())
-    return PlanShape{dispatch.getRows().getType().getNumGroups(),
-                     getWidth(dispatch.getIds().getType())};
+    return describe(dispatch, dispatch.getRows().getType().getNumGroups());
   if (auto sort = plan.getDefiningOp<SortOp>())
-    return PlanShape{static_cast<int64_t>(sort.getNumGroups()),
-                     getWidth(sort.getIds().getType())};
-  return std::nullopt;
+    return describe(sort, sort.getNumGroups());
+  auto send = plan.getDefiningOp<SendOp>();
+  if (!send)
+    return std::nullopt;
+  // A token's choices are the ranks that it goes to.
+  MeshAttr mesh = getMesh(send);
+  return PlanShape{mesh.getNumRanks(),
+                   std::min(getWidth(send.getIds().getType()), mesh.getEp()) *
+                       mesh.getTp()};
 }
 
 LogicalResult moe::verifyWeightUse(Operation *op, FlatSymbolRefAttr name,
@@ -119,7 +129,7 @@ LogicalResult moe::verifyElementwiseInputs(Operation *op, ValueRange inputs,
 
 static bool isSupportedScalarOp(Operation *op) {
   auto isScalar = [](Type type) { return type.isF32() || type.isInteger(1); };
-  return isa<YieldOp, arith::ConstantOp, arith::AddFOp, arith::SubFOp,
+  return isa<YieldOp, OnceOp, arith::ConstantOp, arith::AddFOp, arith::SubFOp,
              arith::MulFOp, arith::DivFOp, arith::NegFOp, arith::MaximumFOp,
              arith::MinimumFOp, arith::MaxNumFOp, arith::MinNumFOp,
              arith::CmpFOp, arith::SelectOp, arith::AndIOp, arith::OrIOp,

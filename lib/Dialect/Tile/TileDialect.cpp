@@ -37,3 +37,8 @@ int64_t tile::getLocalBytes(MemRefType type) {
 bool tile::isScattered(ValueRange indices) {
   return llvm::any_of(indices.getTypes(), llvm::IsaPred<VectorType>);
 }
+
+bool tile::isCommunication(Operation *op) {
+  return isa<AwaitOp, ReadCountsOp>(op) ||
+         llvm::any_of(op->getResultTypes(), llvm::IsaPred<PendingType>);
+}

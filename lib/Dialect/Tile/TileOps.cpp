@@ -7,6 +7,22 @@
 using namespace mlir;
 using namespace mlir::tile;
 
+static LogicalResult verifyCollective(Operation *op, ValueRange sources,
+                                      ValueRange targets) {
+  auto describeRow = [](Value buffer) {
+    auto type = cast<MemRefType>(buffer.getType());
+    return std::pair(type.getDimSize(1), type.getElementType());
+  };
+  if (sources.empty() || sources.size() != targets.size())
+    return op->emitOpError("expected a target for each of one or more sources");
+  for (auto [source, target] : llvm::zip(sources, targets))
+    if (describeRow(source) != describeRow(target) ||
+        ShapedType::isDynamic(describeRow(source).first))
+      return op->emitOpError("expected rows of one static type, got ")
+             << source.getType() << " and " << target.getType();
+  return success();
+}
+
 #define GET_OP_CLASSES
 #include "MoeDialect/Tile/TileOps.cpp.inc"
 

@@ -2,6 +2,8 @@
 
 #include "Runtime/Cuda/Driver.h"
 
+#include <sched.h>
+
 using namespace moert;
 using namespace moert::cuda;
 
@@ -9,10 +11,10 @@ namespace {
 
 class CudaDevice : public Device {
 public:
-  explicit CudaDevice(const Driver &driver) : driver(driver) {}
+  explicit CudaDevice(const Driver &driver) : driver(driver), stream{driver} {}
   ~CudaDevice() override;
 
-  Status open();
+  Status open(int index);
 
   const DeviceInfo &getInfo() const override { return info; }
   Result<Ceilings> getCeilings(std::string_view unit) override;
@@ -23,14 +25,23 @@ public:
     return driver.check(driver.upload(to, from, bytes), "copying to the GPU");
   }
   Status download(void *to, const void *from, size_t bytes) override {
+    MOE_TRY(watchUntilIdle());
     return driver.check(driver.download(to, from, bytes), "running the layer");
+  }
+  Status copy(void *to, const void *from, size_t bytes) override {
+    return driver.check(bytes ? driver.copy(to, from, bytes, stream.handle) : 0,
+                        "copying a buffer");
   }
   Status fill(void *to, uint8_t value, size_t bytes) override {
     return driver.check(driver.fill(to, value, bytes), "filling a buffer");
   }
 
   Result<std::unique_ptr<Executor>> load(const Module &module) override;
-  Result<Replay> record(std::function<Status()> body) override;
+  Result<std::unique_ptr<Communicator>> connect(Group &group,
+                                                bool sharesDevice) override {
+    return connectWithNccl(*this, stream, group, sharesDevice);
+  }
+  Result<Replay> record(std::function<Status()> body, bool capturable) override;
 
 private:
   int getAttribute(DeviceAttribute attribute) const {
@@ -38,33 +49,36 @@ private:
     driver.getAttribute(&value, attribute, ordinal);
     return value;
   }
-  Result<double> replay(Handle executable);
+  Status watchUntilIdle();
+  Result<double> measure(const std::function<Status()> &work);
 
   const Driver &driver;
   int ordinal = 0;
   DeviceInfo info;
   Handle context = nullptr;
   /// A blocking stream, which keeps it in order with the copies.
-  Handle stream = nullptr;
+  Stream stream;
   Handle start = nullptr;
   Handle stop = nullptr;
 };
 
 } // namespace
 
-Status CudaDevice::open() {
+Status CudaDevice::open(int index) {
   auto check = [&](int result) {
     return driver.check(result, "opening a GPU");
   };
   char name[256] = {};
-  MOE_TRY(check(driver.init(0)));
-  MOE_TRY(check(driver.getDevice(&ordinal, 0)));
+  char place[32] = {};
+  MOE_TRY(check(driver.getDevice(&ordinal, index)));
+  MOE_TRY(check(driver.getBusId(place, sizeof(place), ordinal)));
   MOE_TRY(check(driver.getName(name, sizeof(name), ordinal)));
   info = {name, getAttribute(Multiprocessors),
-          10 * getAttribute(CapabilityMajor) + getAttribute(CapabilityMinor)};
+          10 * getAttribute(CapabilityMajor) + getAttribute(CapabilityMinor),
+          place};
   MOE_TRY(check(driver.retainContext(&context, ordinal)));
   MOE_TRY(check(driver.setContext(context)));
-  MOE_TRY(check(driver.createStream(&stream, 0)));
+  MOE_TRY(check(driver.createStream(&stream.handle, 0)));
   MOE_TRY(check(driver.createEvent(&start, 0)));
   return check(driver.createEvent(&stop, 0));
 }
@@ -73,8 +87,8 @@ CudaDevice::~CudaDevice() {
   for (Handle event : {start, stop})
     if (event)
       driver.destroyEvent(event);
-  if (stream)
-    driver.destroyStream(stream);
+  if (stream.handle)
+    driver.destroyStream(stream.handle);
   if (context)
     driver.releaseContext(ordinal);
 }
@@ -112,32 +126,45 @@ Result<std::unique_ptr<Executor>> CudaDevice::load(const Module &module) {
   if (module.manifest.target == "sm_90a" && info.computeCapability != 90)
     return fail("the module was compiled for sm_90a, which ", info.name,
                 " cannot run");
-  return loadExecutor(driver, module, stream);
+  return loadExecutor(*this, stream, module);
 }
 
-Result<double> CudaDevice::replay(Handle executable) {
+Status CudaDevice::watchUntilIdle() {
+  constexpr int kNotReady = 600;
+  while (stream.watch && driver.queryStream(stream.handle) == kNotReady) {
+    MOE_TRY(stream.watch());
+    sched_yield();
+  }
+  return {};
+}
+
+Result<double> CudaDevice::measure(const std::function<Status()> &work) {
   auto check = [&](int result) {
-    return driver.check(result, "replaying a graph");
+    return driver.check(result, "timing the layer");
   };
   float milliseconds = 0;
-  MOE_TRY(check(driver.recordEvent(start, stream)));
-  MOE_TRY(check(driver.launchGraph(executable, stream)));
-  MOE_TRY(check(driver.recordEvent(stop, stream)));
+  MOE_TRY(check(driver.recordEvent(start, stream.handle)));
+  MOE_TRY(work());
+  MOE_TRY(check(driver.recordEvent(stop, stream.handle)));
+  MOE_TRY(watchUntilIdle());
   MOE_TRY(check(driver.waitForEvent(stop)));
   MOE_TRY(check(driver.getElapsedTime(&milliseconds, start, stop)));
   return 1e3 * milliseconds;
 }
 
-Result<Replay> CudaDevice::record(std::function<Status()> body) {
+Result<Replay> CudaDevice::record(std::function<Status()> body,
+                                  bool capturable) {
+  if (!capturable)
+    return Replay([this, body = std::move(body)] { return measure(body); });
   auto check = [&](int result) {
     return driver.check(result, "capturing a graph");
   };
   // In this mode the driver refuses any allocation or wait during capture.
   constexpr int kGlobalMode = 0;
-  MOE_TRY(check(driver.beginCapture(stream, kGlobalMode)));
+  MOE_TRY(check(driver.beginCapture(stream.handle, kGlobalMode)));
   Status recorded = body();
   Handle graph = nullptr;
-  Status ended = check(driver.endCapture(stream, &graph));
+  Status ended = check(driver.endCapture(stream.handle, &graph));
   std::unique_ptr<void, int (*)(Handle)> owner(graph, driver.destroyGraph);
   MOE_TRY(recorded);
   MOE_TRY(ended);
@@ -145,12 +172,27 @@ Result<Replay> CudaDevice::record(std::function<Status()> body) {
   Handle executable = nullptr;
   MOE_TRY(check(driver.instantiate(&executable, graph, 0)));
   std::shared_ptr<void> shared(executable, driver.destroyExecutable);
-  return Replay([this, shared] { return replay(shared.get()); });
+  return Replay([this, shared] {
+    return measure([&] {
+      return driver.check(driver.launchGraph(shared.get(), stream.handle),
+                          "replaying a graph");
+    });
+  });
 }
 
-Result<std::unique_ptr<Device>> moert::openGpu() {
+Result<int> moert::countGpus() {
   MOE_ASSIGN(const Driver *driver, loadDriver());
-  auto device = std::make_unique<CudaDevice>(*driver);
-  MOE_TRY(device->open());
+  int count = 0;
+  MOE_TRY(driver->check(driver->init(0), "opening a GPU"));
+  MOE_TRY(driver->check(driver->countDevices(&count), "counting GPUs"));
+  if (count == 0)
+    return fail("the CUDA driver finds no GPU");
+  return count;
+}
+
+Result<std::unique_ptr<Device>> moert::openGpu(int index) {
+  MOE_ASSIGN(int count, countGpus());
+  auto device = std::make_unique<CudaDevice>(**loadDriver());
+  MOE_TRY(device->open(index % count));
   return device;
 }

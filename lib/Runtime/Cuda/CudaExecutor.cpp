@@ -11,8 +11,8 @@ namespace {
 
 class CudaExecutor : public Executor {
 public:
-  CudaExecutor(const Driver &driver, const Module &module, Handle stream)
-      : Executor(module), driver(driver), stream(stream),
+  CudaExecutor(Device &device, const Stream &stream, const Module &module)
+      : Executor(module, device), driver(stream.driver), stream(stream.handle),
         launchesEarly(module.manifest.target == "sm_90a") {}
   ~CudaExecutor() override {
     for (Handle image : images)
@@ -22,23 +22,11 @@ public:
   Status load();
 
 private:
-  struct Calls : RuntimeCalls {
-    CudaExecutor *self;
-    int64_t launchesLeft;
-    Status status;
-  };
-
-  static void launch(RuntimeCalls *base, int32_t kernel, int32_t blocks,
-                     void **arguments);
-  static void encodeTensorMap(RuntimeCalls *base, void *map, void *buffer,
-                              const int64_t *sizes);
-
-  Status run(const ForwardArguments &a) override {
-    Calls calls{{nullptr, launch, encodeTensorMap}, this, a.maxLaunches, {}};
-    module.forward(&calls, static_cast<int32_t>(a.numTokens), a.input, a.output,
-                   a.workspace, a.weights);
-    return calls.status;
-  }
+  using Executor::launch;
+  Status launch(int32_t kernel, int32_t blocks, void **arguments,
+                bool followsKernel) override;
+  Status encodeTensorMap(void *map, void *buffer,
+                         const int64_t *sizes) override;
 
   const Driver &driver;
   Handle stream;
@@ -83,32 +71,24 @@ Status CudaExecutor::load() {
   return {};
 }
 
-void CudaExecutor::launch(RuntimeCalls *base, int32_t kernel, int32_t blocks,
-                          void **arguments) {
-  auto &calls = *static_cast<Calls *>(base);
-  if (!calls.status.ok() || calls.launchesLeft-- <= 0)
-    return;
-  CudaExecutor &self = *calls.self;
-  const Manifest::GpuKernel &info = self.module.manifest.gpuKernels[kernel];
+Status CudaExecutor::launch(int32_t kernel, int32_t blocks, void **arguments,
+                            bool followsKernel) {
+  const Manifest::GpuKernel &info = module.manifest.gpuKernels[kernel];
   constexpr int kProgrammaticSerialization = 6;
   LaunchAttribute early{kProgrammaticSerialization, {1}};
   LaunchConfig config{{static_cast<unsigned>(blocks), 1, 1},
                       {static_cast<unsigned>(info.threads), 1, 1},
                       static_cast<unsigned>(info.sharedBytes),
-                      self.stream,
+                      stream,
                       &early,
-                      self.launchesEarly ? 1U : 0U};
-  int result =
-      self.driver.launch(&config, self.functions[kernel], arguments, nullptr);
-  if (result != 0)
-    calls.status = self.driver.check(result, "launching " + info.name);
+                      launchesEarly && followsKernel ? 1U : 0U};
+  int result = driver.launch(&config, functions[kernel], arguments, nullptr);
+  return result == 0 ? Status()
+                     : driver.check(result, "launching " + info.name);
 }
 
-void CudaExecutor::encodeTensorMap(RuntimeCalls *base, void *map, void *buffer,
-                                   const int64_t *sizes) {
-  auto &calls = *static_cast<Calls *>(base);
-  if (!calls.status.ok())
-    return;
+Status CudaExecutor::encodeTensorMap(void *map, void *buffer,
+                                     const int64_t *sizes) {
   // The driver lists dimensions from the innermost.
   constexpr uint32_t kRank = 3;
   uint64_t shape[kRank];
@@ -124,17 +104,16 @@ void CudaExecutor::encodeTensorMap(RuntimeCalls *base, void *map, void *buffer,
   constexpr int kSwizzle128 = 3;
   constexpr int kFetch256Bytes = 3;
   constexpr int kFillWithZeros = 0;
-  const Driver &driver = calls.self->driver;
-  calls.status = driver.check(
-      driver.encodeTensorMap(map, kUint16, kRank, buffer, shape, strideBytes,
-                             box, steps, kNoInterleave, kSwizzle128,
-                             kFetch256Bytes, kFillWithZeros),
-      "describing a tensor for TMA");
+  return driver.check(driver.encodeTensorMap(map, kUint16, kRank, buffer, shape,
+                                             strideBytes, box, steps,
+                                             kNoInterleave, kSwizzle128,
+                                             kFetch256Bytes, kFillWithZeros),
+                      "describing a tensor for TMA");
 }
 
 Result<std::unique_ptr<Executor>>
-cuda::loadExecutor(const Driver &driver, const Module &module, Handle stream) {
-  auto executor = std::make_unique<CudaExecutor>(driver, module, stream);
+cuda::loadExecutor(Device &device, const Stream &stream, const Module &module) {
+  auto executor = std::make_unique<CudaExecutor>(device, stream, module);
   MOE_TRY(executor->load());
   return executor;
 }

@@ -9,7 +9,7 @@
 #ifndef RUNTIME_CUDA_DRIVER_H
 #define RUNTIME_CUDA_DRIVER_H
 
-#include "MoeRuntime/Device.h"
+#include "MoeRuntime/Executor.h"
 
 namespace moert::cuda {
 
@@ -38,11 +38,17 @@ struct LaunchConfig {
   unsigned numAttributes;
 };
 
+struct IpcHandle {
+  char bytes[64];
+};
+
 // X(name, symbol, parameters...)
 #define MOE_CUDA_FUNCTIONS(X)                                                  \
   X(getErrorString, cuGetErrorString, int, const char **)                      \
   X(getVersion, cuDriverGetVersion, int *)                                     \
   X(init, cuInit, unsigned)                                                    \
+  X(countDevices, cuDeviceGetCount, int *)                                     \
+  X(getBusId, cuDeviceGetPCIBusId, char *, int, int)                           \
   X(getDevice, cuDeviceGet, int *, int)                                        \
   X(getName, cuDeviceGetName, char *, int, int)                                \
   X(getAttribute, cuDeviceGetAttribute, int *, int, int)                       \
@@ -55,6 +61,12 @@ struct LaunchConfig {
   X(upload, cuMemcpyHtoD_v2, void *, const void *, size_t)                     \
   X(download, cuMemcpyDtoH_v2, void *, const void *, size_t)                   \
   X(fill, cuMemsetD8_v2, void *, unsigned char, size_t)                        \
+  X(copy, cuMemcpyDtoDAsync_v2, void *, const void *, size_t, Handle)          \
+  X(exportMemory, cuIpcGetMemHandle, IpcHandle *, void *)                      \
+  X(importMemory, cuIpcOpenMemHandle_v2, void **, IpcHandle, unsigned)         \
+  X(closeImport, cuIpcCloseMemHandle, void *)                                  \
+  X(queryStream, cuStreamQuery, Handle)                                        \
+  X(orderAfter, cuStreamWaitEvent, Handle, Handle, unsigned)                   \
   X(createStream, cuStreamCreate, Handle *, unsigned)                          \
   X(destroyStream, cuStreamDestroy_v2, Handle)                                 \
   X(loadModule, cuModuleLoadData, Handle *, const void *)                      \
@@ -89,9 +101,22 @@ struct Driver {
 
 Result<const Driver *> loadDriver();
 
-/// Loads `module` into the current context, to launch on `stream`.
+/// The stream that a device's work goes to.
+struct Stream {
+  const Driver &driver;
+  Handle handle = nullptr;
+  /// If set, waits poll it, and end when it fails.
+  std::function<Status()> watch{};
+};
+
+/// Loads `module` into the current context.
 Result<std::unique_ptr<Executor>>
-loadExecutor(const Driver &driver, const Module &module, Handle stream);
+loadExecutor(Device &device, const Stream &stream, const Module &module);
+
+Result<std::unique_ptr<Communicator>> connectWithNccl(Device &device,
+                                                      Stream &stream,
+                                                      Group &group,
+                                                      bool sharesDevice);
 
 } // namespace moert::cuda
 

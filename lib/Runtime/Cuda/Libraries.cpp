@@ -1,6 +1,6 @@
 //===- Libraries.cpp - NVIDIA's libraries, loaded on first use ------------===//
 
-#include "Runtime/Cuda/Driver.h"
+#include "Runtime/Cuda/Nccl.h"
 
 #include <dlfcn.h>
 
@@ -37,6 +37,22 @@ Result<const Driver *> cuda::loadDriver() {
   return &*driver;
 }
 
+static Result<Nccl> bindNccl() {
+  MOE_ASSIGN(void *library, openLibrary("libnccl.so.2", "NCCL"));
+  Nccl nccl{};
+#define MOE_BIND(name, symbol, ...) MOE_TRY(bind(library, #symbol, nccl.name));
+  MOE_NCCL_FUNCTIONS(MOE_BIND)
+#undef MOE_BIND
+  MOE_TRY(bind(library, "ncclGetErrorString", nccl.getErrorString));
+  return nccl;
+}
+
+Result<const Nccl *> cuda::loadNccl() {
+  static Result<Nccl> nccl = bindNccl();
+  MOE_TRY(nccl);
+  return &*nccl;
+}
+
 Status Driver::check(int result, std::string_view doing) const {
   if (result == 0)
     return {};
@@ -55,11 +71,9 @@ Result<std::string> moert::getCudaVersion() {
 }
 
 Result<std::string> moert::getNcclVersion() {
-  MOE_ASSIGN(void *library, openLibrary("libnccl.so.2", "NCCL"));
-  int (*getVersion)(int *) = nullptr;
-  MOE_TRY(bind(library, "ncclGetVersion", getVersion));
+  MOE_ASSIGN(const Nccl *nccl, loadNccl());
   int version = 0;
-  if (getVersion(&version) != 0)
+  if (nccl->getVersion(&version) != 0)
     return fail("NCCL does not tell its version");
   return std::to_string(version / 10000) + "." +
          std::to_string(version / 100 % 100) + "." +

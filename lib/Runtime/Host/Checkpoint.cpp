@@ -202,3 +202,18 @@ Status Checkpoint::read(const std::string &name, const Shape &shape,
   MOE_TRY(checkRange(name, shape, first, count));
   return location.file->read(*location.entry, first, count, type, into);
 }
+
+Status Checkpoint::readRuns(const std::string &name, const Shape &shape,
+                            const Runs &runs, DType type, void *into) const {
+  if (runs.stride == runs.count)
+    return read(name, shape, runs.first, runs.count * runs.numRuns, type, into);
+  MOE_ASSIGN(Shards::Location location, shards->find(name, shape));
+  for (int64_t run = 0; run < runs.numRuns; ++run) {
+    int64_t first = runs.first + run * runs.stride;
+    MOE_TRY(checkRange(name, shape, first, runs.count));
+    MOE_TRY(location.file->read(*location.entry, first, runs.count, type,
+                                static_cast<char *>(into) +
+                                    run * runs.count * sizeOf(type)));
+  }
+  return {};
+}

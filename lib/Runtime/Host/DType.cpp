@@ -1,4 +1,4 @@
-//===- DType.cpp - Floating-point storage types ---------------------------===//
+//===- DType.cpp - Storage types ------------------------------------------===//
 //
 // The scalar conversions have no branches, so that their loops vectorise.
 //
@@ -92,6 +92,10 @@ struct Native {
   }
 };
 
+struct I32 : Native<int32_t> {
+  static double decode(int32_t value) { return value; }
+};
+
 } // namespace
 
 template <typename From, typename To>
@@ -115,6 +119,8 @@ static void visitFormat(DType type, Visitor visitor) {
     return visitor(Native<float>());
   case DType::F64:
     return visitor(Native<double>());
+  case DType::I32:
+    return visitor(I32());
   }
 }
 
@@ -127,12 +133,13 @@ size_t moert::sizeOf(DType type) {
 }
 
 const char *moert::nameOf(DType type) {
-  static constexpr const char *kNames[] = {"bf16", "f16", "f32", "f64"};
+  static constexpr const char *kNames[] = {"bf16", "f16", "f32", "f64", "i32"};
   return kNames[static_cast<size_t>(type)];
 }
 
 std::optional<DType> moert::parseDType(std::string_view name) {
-  for (DType type : {DType::BF16, DType::F16, DType::F32, DType::F64})
+  for (DType type :
+       {DType::BF16, DType::F16, DType::F32, DType::F64, DType::I32})
     if (name == nameOf(type))
       return type;
   return std::nullopt;

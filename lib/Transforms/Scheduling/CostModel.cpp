@@ -33,10 +33,11 @@ struct Estimate {
   const Schedule &s;
   const Tiling &tiling;
   double processors;
+  Speed speed{};
 
   double columns = real(product.width * product.numProjections);
   double columnTiles = std::ceil(columns / real(s.columns));
-  double numRows = real(product.numTokens * product.topK);
+  double numRows = real(product.numTokens) * product.topK;
   double depth = real(getSplitDepth(s, product.depth));
   double waves =
       tiling.tiles * columnTiles * real(s.splits) * real(s.blocks) / processors;
@@ -122,10 +123,11 @@ double Estimate::getMemoryTime() const {
   double reads = tiling.activeGroups;
   if (!product.isDense)
     reads += kRereadShare * (tiling.tiles - tiling.activeGroups);
-  double inputRows = product.gathers ? real(product.numTokens) : numRows;
+  double inputRows =
+      product.gathers ? std::min(real(product.numTokens), numRows) : numRows;
   double bytes = (reads * columns + inputRows) * real(product.depth) * 2 +
                  getOutputBytes();
-  return bytes / kMemoryBytesPerMicrosecond;
+  return bytes / (kMemoryBytesPerMicrosecond * speed.memory);
 }
 
 double Estimate::getSumTime() const {
@@ -149,7 +151,7 @@ double Estimate::getTime() const {
   constexpr double kEarlyItems = 7;
   double busy =
       (s.unit == MatmulUnit::Wgmma ? getWgmmaCycles() : getFmaCycles()) /
-      kCyclesPerMicrosecond;
+      (kCyclesPerMicrosecond * speed.arithmetic);
   double memory = getMemoryTime();
   double time = overlap({busy, memory}) + kBusyShare * busy + getSumTime();
   if (product.isDense)
@@ -162,15 +164,15 @@ double Estimate::getTime() const {
          kTail * std::sqrt(memory / waves);
 }
 
-CostModel::CostModel(const Product &product, TargetAttr target)
-    : product(product), processors(real(target.getProcessors())),
+CostModel::CostModel(const Product &product, TargetAttr target, Speed speed)
+    : product(product), processors(real(target.getProcessors())), speed(speed),
       uniform(product.numTokens, product.numGroups, product.topK, 0),
       skewed(product.numTokens, product.numGroups, product.topK, 1.1) {}
 
 double CostModel::estimateMicroseconds(const Schedule &schedule) {
   constexpr double kSkewedShare = 0.25;
   auto under = [&](GroupSizes &sizes) {
-    return Estimate{product, schedule, sizes.tile(schedule), processors}
+    return Estimate{product, schedule, sizes.tile(schedule), processors, speed}
         .getTime();
   };
   return (1 - kSkewedShare) * under(uniform) + kSkewedShare * under(skewed);

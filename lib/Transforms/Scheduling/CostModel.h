@@ -16,16 +16,23 @@ struct Product {
   int64_t numTokens;
   /// For a dense product both are 1.
   int64_t numGroups;
-  int64_t topK;
+  /// A token's choices among the groups, on average.
+  double topK;
   bool isDense;
   bool gathers;
+};
+
+/// A GPU's rates, as multiples of an H100's.
+struct Speed {
+  double memory = 1;
+  double arithmetic = 1;
 };
 
 /// Estimates for one product on a GPU. Real routing lies between uniform and
 /// skewed, so times are a mix of both.
 class CostModel {
 public:
-  CostModel(const Product &product, TargetAttr target);
+  CostModel(const Product &product, TargetAttr target, Speed speed = {});
 
   double estimateMicroseconds(const Schedule &schedule);
 
@@ -38,6 +45,7 @@ public:
 private:
   Product product;
   double processors;
+  Speed speed;
   GroupSizes uniform;
   GroupSizes skewed;
 };

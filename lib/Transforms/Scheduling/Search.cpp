@@ -2,8 +2,6 @@
 
 #include "Transforms/Scheduling/Search.h"
 
-#include "Transforms/Scheduling/CostModel.h"
-
 #include <cmath>
 
 using namespace mlir;
@@ -35,9 +33,9 @@ static Product describe(FusedGemmOp op, int64_t numTokens, TargetAttr target) {
           static_cast<int64_t>(op.getWeights().size()),
           getWidth(op.getType()),
           getWidth(op.getInput().getType()),
-          numTokens,
+          getMaxTokensOf(op, numTokens),
           plan ? plan->numGroups : 1,
-          plan ? plan->topK : 1,
+          plan ? static_cast<double>(plan->topK) * plan->share : 1,
           !plan,
           op.gathers()};
 }
@@ -99,7 +97,7 @@ static SmallVector<Schedule> listCandidates(const Product &product,
   varyBy("rows", [](const Schedule &s) {
     Choices rows{8, 16, 32, 48, 64, 96, 128, 144, 160, 176, 192};
     for (int64_t &count : rows)
-      count *= s.blocks;
+      count *= std::max<int64_t>(s.blocks, 1);
     return rows;
   });
   vary("columns", {64, 128, 256});
@@ -198,8 +196,13 @@ LogicalResult moe::chooseSchedule(FusedGemmOp op, int64_t numTokens,
       continue;
     bool isDeep = product.unit != MatmulUnit::Wgmma ||
                   complete(schedule, product, model, forced);
+    // Completing it may have taken shared memory that forced stages need.
+    if (broken = schedule.findViolation(); !broken.empty()) {
+      violation = broken;
+      continue;
+    }
     std::pair cost(!isDeep, model.estimateMicroseconds(schedule));
-    if ((!best || cost < bestCost) && schedule.findViolation().empty())
+    if (!best || cost < bestCost)
       std::tie(bestCost, best) = std::pair(cost, schedule);
   }
   if (!best)
@@ -212,4 +215,10 @@ LogicalResult moe::chooseSchedule(FusedGemmOp op, int64_t numTokens,
     known.push_back(*best);
   op.setScheduleAttr(best->toAttr(target.getContext()));
   return success();
+}
+
+double moe::estimateMicroseconds(FusedGemmOp op, int64_t numTokens,
+                                 TargetAttr target, Speed speed) {
+  return CostModel(describe(op, numTokens, target), target, speed)
+      .estimateMicroseconds(Schedule::from(op.getScheduleAttr()));
 }

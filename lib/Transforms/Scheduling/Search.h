@@ -3,7 +3,7 @@
 #ifndef TRANSFORMS_SCHEDULING_SEARCH_H
 #define TRANSFORMS_SCHEDULING_SEARCH_H
 
-#include "MoeDialect/Moe/Schedule.h"
+#include "Transforms/Scheduling/CostModel.h"
 #include "Transforms/Scheduling/Overrides.h"
 
 namespace mlir::moe {
@@ -16,6 +16,10 @@ using KnownSchedules = SmallVector<Schedule>;
 LogicalResult chooseSchedule(FusedGemmOp op, int64_t numTokens,
                              TargetAttr target, const ForcedFields &forced,
                              KnownSchedules &known);
+
+/// The time of `op` under its schedule, if its function has `numTokens` tokens.
+double estimateMicroseconds(FusedGemmOp op, int64_t numTokens,
+                            TargetAttr target, Speed speed);
 
 } // namespace mlir::moe
 

@@ -8,10 +8,10 @@ using namespace mlir;
 using namespace mlir::moe;
 using llvm::divideCeilSigned;
 
-GroupSizes::GroupSizes(int64_t numTokens, int64_t numGroups, int64_t topK,
+GroupSizes::GroupSizes(int64_t numTokens, int64_t numGroups, double topK,
                        double skew) {
   auto groups = static_cast<double>(numGroups);
-  double chance = static_cast<double>(topK) / groups;
+  double chance = topK / groups;
   if (skew == 0 || chance >= 1) {
     addGroups(numTokens, chance, groups);
     return;

@@ -22,7 +22,7 @@ class GroupSizes {
 public:
   /// Each token chooses `topK` groups. The logarithms of the groups' popularity
   /// are normal, with the standard deviation `skew`.
-  GroupSizes(int64_t numTokens, int64_t numGroups, int64_t topK, double skew);
+  GroupSizes(int64_t numTokens, int64_t numGroups, double topK, double skew);
 
   const Tiling &tile(const Schedule &schedule);
 

@@ -1,0 +1,89 @@
+//===- Planner.h - Choosing how to shard a layer ----------------*- C++ -*-===//
+
+#ifndef MOEDIALECT_TRANSFORMS_PLANNER_H
+#define MOEDIALECT_TRANSFORMS_PLANNER_H
+
+#include "MoeDialect/Moe/Moe.h"
+#include "MoeDialect/Transforms/Passes.h"
+#include "MoeRuntime/Result.h"
+
+namespace mlir::moe {
+
+struct Sharding {
+  int64_t ep = 1;
+  int64_t tp = 1;
+  TokenLayout tokens = TokenLayout::Replicated;
+  /// As on `moe.send`; none for the `local` dispatcher.
+  SmallVector<Dispatcher> dispatchers{};
+  SmallVector<int64_t> limits{};
+  bool usesPeerMemory = false;
+  /// Whether the result is whole, and not each rank's part of a sum.
+  bool reduces = true;
+  /// The most tokens of one round of a forward; 0 leaves it open.
+  int64_t chunkTokens = 0;
+
+  /// As in `low-latency to 128, then all-to-all`.
+  std::string describeDispatchers() const;
+};
+
+/// The bytes that a rank sends: some whatever the routing, and more for each
+/// time that a token goes to another rank.
+struct Traffic {
+  double fixedBytes = 0;
+  /// For uniform routing.
+  double rows = 0;
+  int64_t rowBytes = 0;
+
+  double getBytes() const {
+    return fixedBytes + rows * static_cast<double>(rowBytes);
+  }
+};
+
+/// One forward with `tokens` on each rank. Times are in microseconds.
+struct Forecast {
+  int64_t tokens = 0;
+  double compute = 0;
+  /// Modelled from the machine's figures.
+  double link = 0;
+  /// Less than the sum, where the two overlap.
+  double total = 0;
+  Traffic traffic;
+};
+
+struct Candidate {
+  Sharding sharding;
+  /// Empty if it is possible.
+  std::string rejection{};
+  /// Of one rank; the second includes peer memory.
+  int64_t weightBytes = 0;
+  int64_t workspaceBytes = 0;
+  std::vector<Forecast> forecasts{};
+
+  /// The geometric mean of the forecasts' totals.
+  double getScore() const;
+};
+
+struct ShardingPlan {
+  std::string machine;
+  std::vector<Candidate> candidates;
+  /// Absent if all are rejected.
+  std::optional<size_t> chosen;
+
+  /// The chosen sharding, or why there is none.
+  moert::Result<Sharding> getSharding() const;
+};
+
+/// The layout that `options` name or imply. Fails on an unknown or a
+/// contradictory option.
+moert::Result<TokenLayout> checkShardOptions(const MoeShardOptions &options);
+
+/// Weighs every sharding that `options` allow, for a layer of logical ops.
+moert::Result<ShardingPlan> planSharding(ModuleOp layer,
+                                         const MoeShardOptions &options);
+
+/// Rewrites a layer of logical ops as one rank's.
+moert::Status applySharding(ModuleOp layer, const Sharding &sharding);
+
+} // namespace mlir::moe
+
+#endif // MOEDIALECT_TRANSFORMS_PLANNER_H

@@ -1,0 +1,77 @@
+//===- Executor.h - A module that is ready to run ---------------*- C++ -*-===//
+
+#ifndef MOERUNTIME_EXECUTOR_H
+#define MOERUNTIME_EXECUTOR_H
+
+#include "MoeRuntime/Communicator.h"
+
+#include <limits>
+
+namespace moert {
+
+struct ForwardArguments {
+  int64_t numTokens = 0;
+  /// Packed, distinct and aligned to 16 bytes.
+  const void *input = nullptr;
+  void *output = nullptr;
+  /// With split tokens, the largest `numTokens` of any rank.
+  int64_t groupTokens = 0;
+  /// May hold garbage, and may serve other layers between forwards.
+  void *workspace = nullptr;
+  void *const *weights = nullptr;
+  /// Skips a round's later kernels, which is how each one's time is measured.
+  int64_t maxLaunches = std::numeric_limits<int64_t>::max();
+};
+
+/// What a rank has sent to the others. Reductions and gathers count as rings.
+struct Traffic {
+  int64_t bytes = 0;
+  /// The tokens that went just to ranks that needed them.
+  int64_t rows = 0;
+};
+
+class Executor {
+public:
+  virtual ~Executor() = default;
+
+  /// Joins the other ranks, which all call it. Needed if the module is sharded.
+  Status connect(Communicator &communicator);
+
+  /// Allocates nothing. On a GPU it enqueues the kernels, and waits only to
+  /// read the counts of `all_to_all`. A batch that is longer than the largest
+  /// variant runs in rounds.
+  Status forward(const ForwardArguments &arguments);
+
+  /// Since the last call, in forwards that were not replayed. Waits for them.
+  Result<Traffic> takeTraffic();
+
+protected:
+  Executor(const Module &module, Device &device);
+
+  virtual Status launch(CpuKernel kernel, int32_t maxWorkers, void **arguments);
+  virtual Status launch(int32_t kernel, int32_t blocks, void **arguments,
+                        bool followsKernel);
+  virtual Status encodeTensorMap(void *map, void *buffer, const int64_t *sizes);
+
+  const Module &module;
+
+private:
+  struct Calls;
+
+  Status checkArguments(const ForwardArguments &arguments) const;
+  Status startCollective(CollectiveKind kind, int32_t rows,
+                         int32_t numTransfers, const Transfer *transfers);
+  Status readCounts(const void *outgoing, const void *incoming);
+
+  Device &device;
+  Communicator *communicator = nullptr;
+  Buffer window;
+  /// Rows for each rank.
+  std::vector<int32_t> evenRows, outgoingRows, incomingRows;
+  Traffic traffic;
+  uint32_t windowRowsBefore = 0;
+};
+
+} // namespace moert
+
+#endif // MOERUNTIME_EXECUTOR_H

@@ -1,0 +1,93 @@
+//===- Group.h - The ranks of one layer -------------------------*- C++ -*-===//
+//
+// Every rank has a socket to a hub, which matches their meetings and watches
+// them. The first failure, death or stall stops all ranks, with its rank and
+// its cause.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MOERUNTIME_GROUP_H
+#define MOERUNTIME_GROUP_H
+
+#include "MoeRuntime/Result.h"
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace moert {
+
+/// Set-up may take this many times the timeout, as ranks compile and load.
+constexpr double kSetUpFactor = 20;
+
+/// A rank's link to the others. All must make the same calls in the same order.
+class Group {
+public:
+  virtual ~Group() = default;
+
+  virtual int getRank() const = 0;
+  virtual int getSize() const = 0;
+  /// Whether the ranks are threads of one process.
+  virtual bool sharesMemory() const = 0;
+
+  /// Gives `parts[r]` to rank r, and returns each rank's part for this one.
+  /// Fails on all ranks if they disagree on `what` they are doing.
+  virtual Result<std::vector<std::string>>
+  exchange(const std::string &what, std::vector<std::string> parts) = 0;
+  Result<std::vector<std::string>> shareWithAll(const std::string &what,
+                                                const std::string &own) {
+    return exchange(what, std::vector<std::string>(getSize(), own));
+  }
+  Status meet(const std::string &what) {
+    MOE_TRY(shareWithAll(what, ""));
+    return {};
+  }
+
+  /// While any rank is stepping, the timeout applies, and not that of set-up.
+  virtual void setStepping(bool isStepping) = 0;
+  /// Marks a step that all ranks take. Those that have taken fewest are blamed
+  /// for a stall.
+  virtual void advance() = 0;
+  /// Marks any progress, which restarts the timeout.
+  virtual void pulse() = 0;
+
+  /// Stops all ranks. Returns the first cause, which may be another rank's.
+  virtual Error abort(const Error &cause) = 0;
+  /// Fails once the group has stopped.
+  virtual Status check() const = 0;
+  /// `handler` is called on another thread when the group stops. It is the way
+  /// out of a call that blocks in a driver.
+  virtual void onStop(std::function<void(const Error &)> handler) = 0;
+};
+
+/// Calls `body` for each rank on a thread of its own.
+Status runRanksAsThreads(int size, double timeoutSeconds,
+                         const std::function<Status(Group &)> &body);
+
+/// Starts this program again for each rank, and waits. No process outlives it.
+Status runRanksAsProcesses(int size, double timeoutSeconds, char **argv);
+
+/// What a launcher has told this process.
+struct Membership {
+  int rank = 0;
+  int size = 1;
+  /// The variable that gave the size.
+  std::string origin{};
+  /// `host:port` of rank 0, or `@name` for a socket on this host.
+  std::string address{};
+  /// In place of an address, from `runRanksAsProcesses`, which also reports any
+  /// failure.
+  int socket = -1;
+};
+
+/// Reads the variables of `runRanksAsProcesses`, torchrun, Open MPI, MPICH or
+/// Slurm. The size is 1 if there are none.
+Result<Membership> findMembership();
+
+/// Returns once all ranks have joined.
+Result<std::unique_ptr<Group>> joinGroup(const Membership &membership,
+                                         double timeoutSeconds);
+
+} // namespace moert
+
+#endif // MOERUNTIME_GROUP_H

@@ -1,0 +1,31 @@
+//===- Window.h - Peer memory, on any device --------------------*- C++ -*-===//
+//
+// MoeRuntime/ModuleAbi.h has the layout of a window's header.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef CODEGEN_BUILDER_WINDOW_H
+#define CODEGEN_BUILDER_WINDOW_H
+
+#include "Codegen/Builder/KernelBuilder.h"
+#include "MoeDialect/Tile/Tile.h"
+
+namespace mlir::moe {
+
+/// The threads that run one work item together.
+struct Lanes {
+  Val index;
+  int64_t count;
+  /// Gives all of them the first one's value.
+  std::function<Val(Val)> share;
+};
+
+Value lowerPeer(KernelBuilder &b, tile::PeerOp op);
+void lowerSignal(KernelBuilder &b, tile::SignalOp op, const Lanes &lanes);
+/// `pause` is given the header's address, between two looks at a flag.
+void lowerWait(KernelBuilder &b, tile::WaitOp op, const Lanes &lanes,
+               function_ref<void(Value)> pause);
+
+} // namespace mlir::moe
+
+#endif // CODEGEN_BUILDER_WINDOW_H

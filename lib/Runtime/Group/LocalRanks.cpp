@@ -1,0 +1,126 @@
+//===- LocalRanks.cpp - Starting ranks on this host -----------------------===//
+
+#include "Runtime/Group/Channel.h"
+#include "Runtime/Group/Hub.h"
+#include "Runtime/Host/InputFile.h"
+
+#include <csignal>
+#include <cstring>
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <thread>
+#include <unistd.h>
+
+using namespace moert;
+
+namespace {
+struct Sockets {
+  std::vector<int> ofHub;
+  std::vector<int> ofRanks;
+};
+} // namespace
+
+static Result<Sockets> makeSockets(int size) {
+  Sockets sockets;
+  for (int rank = 0; rank < size; ++rank) {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+      return fail("cannot connect ", size, " ranks: ", describeErrno());
+    sockets.ofHub.push_back(ends[0]);
+    sockets.ofRanks.push_back(ends[1]);
+  }
+  return sockets;
+}
+
+Status moert::runRanksAsThreads(int size, double timeoutSeconds,
+                                const std::function<Status(Group &)> &body) {
+  MOE_ASSIGN(Sockets sockets, makeSockets(size));
+  auto runRank = [&](int rank) {
+    auto group = makeMember(rank, size, sockets.ofRanks[rank], timeoutSeconds,
+                            /*isThread=*/true);
+    if (!group.ok())
+      return;
+    if (Status status = body(**group); !status.ok())
+      (*group)->abort(status.error());
+  };
+  std::vector<std::thread> threads;
+  threads.reserve(size);
+  for (int rank = 0; rank < size; ++rank)
+    threads.emplace_back(runRank, rank);
+  Status status = runHub(size, timeoutSeconds, sockets.ofHub, -1).status;
+  for (std::thread &thread : threads)
+    thread.join();
+  return status;
+}
+
+static pid_t startRank(int rank, int size, int socket, char **argv) {
+  std::string settings[] = {"MOE_RANK=" + std::to_string(rank),
+                            "MOE_WORLD_SIZE=" + std::to_string(size),
+                            "MOE_SOCKET=" + std::to_string(socket)};
+  std::vector<char *> environment;
+  for (std::string &setting : settings)
+    environment.push_back(setting.data());
+  for (char **entry = environ; *entry; ++entry)
+    environment.push_back(*entry);
+  environment.push_back(nullptr);
+  // By its own name, which is what tools show.
+  char program[4096] = {};
+  if (readlink("/proc/self/exe", program, sizeof(program) - 1) < 0)
+    return -1;
+
+  pid_t parent = getpid();
+  pid_t child = fork();
+  if (child != 0)
+    return child;
+  if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
+      fcntl(socket, F_SETFD, 0) == 0)
+    execve(program, argv, environment.data());
+  _exit(1);
+}
+
+/// Waits for a process, and kills it after `patience` seconds.
+static int reap(pid_t child, Stopwatch &waited, double patience) {
+  int status = 0;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    if (waited.getSeconds() >= patience)
+      kill(child, SIGKILL);
+    usleep(1000);
+  }
+  return status;
+}
+
+static std::string describeEnd(int status) {
+  if (WIFSIGNALED(status))
+    return fail("signal ", WTERMSIG(status), " (", strsignal(WTERMSIG(status)),
+                ")")
+        .message;
+  return "exit status " + std::to_string(WEXITSTATUS(status));
+}
+
+Status moert::runRanksAsProcesses(int size, double timeoutSeconds,
+                                  char **argv) {
+  MOE_ASSIGN(Sockets sockets, makeSockets(size));
+  std::vector<pid_t> children;
+  HubOutcome outcome;
+  for (int rank = 0; rank < size && outcome.status.ok(); ++rank) {
+    pid_t child = startRank(rank, size, sockets.ofRanks[rank], argv);
+    if (child < 0)
+      outcome.status = fail("cannot start rank ", rank, ": ", describeErrno());
+    else
+      children.push_back(child);
+    close(sockets.ofRanks[rank]);
+  }
+  if (outcome.status.ok())
+    outcome = runHub(size, timeoutSeconds, sockets.ofHub, -1);
+
+  Stopwatch waited;
+  double patience = outcome.status.ok() ? timeoutSeconds : 0.5;
+  for (int rank = 0; rank < static_cast<int>(children.size()); ++rank) {
+    int end = reap(children[rank], waited, patience);
+    if (rank == outcome.deadRank || (end != 0 && outcome.status.ok()))
+      outcome.status = fail("rank ", rank, " has died with ", describeEnd(end));
+  }
+  return outcome.status;
+}

@@ -1,0 +1,172 @@
+//===- Forecaster.cpp - One rank's time and memory ------------------------===//
+
+#include "Transforms/Sharding/Forecaster.h"
+
+#include "MoeDialect/Tile/Tile.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+
+Forecaster::Forecaster(MLIRContext *context, const Machine &machine)
+    : machine(machine),
+      target(TargetAttr::get(context, DeviceKind::Hopper,
+                             static_cast<int64_t>(machine.processors),
+                             int64_t{128}, MatmulUnit::Simd)),
+      speed{machine.memoryGbps / Machine().memoryGbps,
+            machine.tflops / machine.processors /
+                (Machine().tflops / Machine().processors)} {}
+
+void Forecaster::schedule(FusedGemmOp op, int64_t numTokens) {
+  ScheduleAttr &found = known[{
+      op.getInput().getType(), op.getType(), op.getWeightType(),
+      getMaxTokensOf(op, numTokens),
+      op.getWeights().size() + (op.getPlan() ? 2 * getMesh(op).getEp() : 0)}];
+  KnownSchedules none;
+  if (!found && succeeded(chooseSchedule(op, numTokens, target, {}, none)))
+    found = op.getScheduleAttr();
+  op.setScheduleAttr(found);
+}
+
+/// Kernels without a product wait for their launch, and then for memory.
+double Forecaster::timeKernels(Operation *op, int64_t numTokens) {
+  constexpr double kLaunchMicroseconds = 1.3;
+  constexpr double kMemoryShare = 0.85;
+  /// Choosing and sorting take about as long as moving this many bytes.
+  constexpr double kBytesPerLogit = 12;
+  constexpr double kBytesPerChoice = 400;
+  constexpr double kSortLaunches = 3;
+  if (auto product = dyn_cast<FusedGemmOp>(op)) {
+    schedule(product, numTokens);
+    return estimateMicroseconds(product, numTokens, target, speed);
+  }
+  auto countRows = [&](Value value) {
+    double tokens = getMaxTokensOf(value, numTokens);
+    Value plan = getPlanOf(value);
+    if (!plan)
+      return tokens;
+    if (auto send = plan.getDefiningOp<SendOp>())
+      return send.getDispatcherFor(tokens) == Dispatcher::AllGather
+                 ? tokens
+                 : tokens * estimateDestinations(send);
+    return tokens * getPlanShape(plan)->topK * getPlanShape(plan)->share;
+  };
+  double launches = 1;
+  double bytes = 0;
+  for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
+    if (!isa<PlanType>(value.getType()))
+      bytes += countRows(value) * getRowBytes(value);
+  Value first = op->getOperand(0);
+  llvm::TypeSwitch<Operation *>(op)
+      .Case([&](RouteOp) {
+        bytes = kBytesPerLogit * countRows(first) * getWidth(first.getType());
+      })
+      .Case([&](SortOp) {
+        launches = kSortLaunches;
+        bytes = kBytesPerChoice * countRows(first) * getWidth(first.getType());
+      })
+      .Case([&](SendOp send) {
+        double tokens = countRows(first);
+        Dispatcher dispatcher = send.getDispatcherFor(tokens);
+        double copies = dispatcher == Dispatcher::AllGather
+                            ? 1
+                            : estimateDestinations(send);
+        bytes *= (1 + copies) / (1 + getMesh(op).getNumRanks());
+        launches += dispatcher == Dispatcher::AllToAll ? kSortLaunches : 0;
+      })
+      .Case<ReplyOp, AllReduceOp>([&](auto) { launches = bytes = 0; });
+  return launches * kLaunchMicroseconds +
+         bytes / (machine.memoryGbps * kMemoryShare * 1e3);
+}
+
+void Forecaster::addRounds(func::FuncOp layer, int64_t numTokens,
+                           int64_t rounds, Forecast &sum) {
+  // The link time that the kernels since the send may still hide.
+  double open = 0;
+  for (Operation &op : layer.front().without_terminator()) {
+    int64_t own = getMaxTokensOf(op.getOperand(0), numTokens);
+    if (getDomain(op.getOperand(0)) == Domain::Received)
+      open = 0;
+    double compute = timeKernels(&op, numTokens);
+    double hidden = std::min(open, compute);
+    open -= hidden;
+
+    LinkCost link;
+    if (auto send = dyn_cast<SendOp>(op))
+      link = estimateExchange(send, send.getDispatcherFor(own), own, machine);
+    else if (isa<AllReduceOp, JoinOp>(op))
+      link = estimateCollective(&op, own, machine);
+    open += link.overlappable;
+
+    sum.compute += rounds * compute;
+    sum.link += rounds * link.microseconds;
+    sum.total += rounds * (compute + link.microseconds - hidden);
+    sum.traffic.fixedBytes += rounds * link.traffic.fixedBytes;
+    // Rounds of different dispatchers count their rows at the first one's size.
+    if (sum.traffic.rowBytes == 0)
+      sum.traffic.rowBytes = link.traffic.rowBytes;
+    if (link.traffic.rows > 0)
+      sum.traffic.rows += rounds * link.traffic.rows * link.traffic.rowBytes /
+                          sum.traffic.rowBytes;
+  }
+}
+
+Forecast Forecaster::forecast(func::FuncOp layer, int64_t numTokens) {
+  Forecast sum;
+  sum.tokens = numTokens;
+  int64_t round = getMaxTokens(layer).value_or(numTokens);
+  if (numTokens >= round)
+    addRounds(layer, round, numTokens / round, sum);
+  if (numTokens % round != 0)
+    addRounds(layer, numTokens % round, 1, sum);
+  return sum;
+}
+
+int64_t Forecaster::measureWorkspace(ModuleOp layer) {
+  OwningOpRef<ModuleOp> copy = layer.clone();
+  copy.get()->setAttr(kTargetAttrName, target);
+  func::FuncOp function = *copy->getOps<func::FuncOp>().begin();
+  int64_t round = getMaxTokens(function).value_or(1);
+  for (FusedGemmOp op : function.getOps<FusedGemmOp>())
+    schedule(op, round);
+  // A window for a dispatcher of small batches stays when a large one runs.
+  int64_t windowBytes = 0;
+  for (SendOp send : function.getOps<SendOp>()) {
+    int64_t most = getMaxTokensOf(send.getIds(), round);
+    for (int64_t tokens = 1; tokens < 2 * most; tokens *= 2) {
+      if (!send.getPeerMemory() ||
+          send.getDispatcherFor(tokens) != Dispatcher::LowLatency)
+        continue;
+      Traffic all =
+          estimateExchange(send, Dispatcher::AllGather, 1, machine).traffic;
+      int64_t ranks = getMesh(send).getNumRanks();
+      windowBytes = static_cast<int64_t>(all.fixedBytes) / (ranks - 1) * ranks *
+                    std::min(tokens, most);
+    }
+    send.select(send.getDispatcherFor(most));
+  }
+
+  PassManager passes(layer.getContext());
+  passes.enableVerifier(false);
+  passes.addPass(createMoePackWeights());
+  passes.addPass(createConvertMoeToTile());
+  passes.addPass(createMoePlanWorkspace());
+  if (failed(passes.run(*copy)))
+    return 0;
+  return windowBytes + MoeDialect::WorkspaceBytesAttrHelper(layer.getContext())
+                           .getAttr(*copy->getOps<func::FuncOp>().begin())
+                           .getInt();
+}
+
+int64_t moe::getWeightBytes(ModuleOp layer) {
+  int64_t bytes = 0;
+  for (WeightOp weight : layer.getOps<WeightOp>()) {
+    auto type = cast<ShapedType>(weight.getType());
+    auto shape = llvm::to_vector(type.getShape());
+    if (shape.size() > 1)
+      shape.back() = llvm::alignTo(shape.back(), hopper::kBlockDepth);
+    bytes +=
+        ShapedType::getNumElements(shape) * type.getElementTypeBitWidth() / 8;
+  }
+  return bytes;
+}

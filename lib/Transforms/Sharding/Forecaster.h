@@ -1,0 +1,41 @@
+//===- Forecaster.h - One rank's time and memory ----------------*- C++ -*-===//
+
+#ifndef TRANSFORMS_SHARDING_FORECASTER_H
+#define TRANSFORMS_SHARDING_FORECASTER_H
+
+#include "Transforms/Scheduling/Search.h"
+#include "Transforms/Sharding/Links.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+namespace mlir::moe {
+
+/// Estimates for sharded layers on one machine.
+class Forecaster {
+public:
+  Forecaster(MLIRContext *context, const Machine &machine);
+
+  /// `layer` is sharded and fused. Its `moe.max_tokens` is that of a round.
+  Forecast forecast(func::FuncOp layer, int64_t numTokens);
+
+  /// The workspace and the window of `layer`; 0 if it cannot be lowered.
+  int64_t measureWorkspace(ModuleOp layer);
+
+private:
+  void schedule(FusedGemmOp op, int64_t numTokens);
+  double timeKernels(Operation *op, int64_t numTokens);
+  void addRounds(func::FuncOp layer, int64_t numTokens, int64_t rounds,
+                 Forecast &sum);
+
+  const Machine &machine;
+  TargetAttr target;
+  Speed speed;
+  /// Candidates share many of their products. By types, token count and share.
+  DenseMap<std::tuple<Type, Type, Type, int64_t, int64_t>, ScheduleAttr> known;
+};
+
+/// Of a sharded layer, on one rank.
+int64_t getWeightBytes(ModuleOp layer);
+
+} // namespace mlir::moe
+
+#endif // TRANSFORMS_SHARDING_FORECASTER_H

@@ -1,0 +1,145 @@
+//===- Links.cpp - A model of traffic between ranks -----------------------===//
+//
+// Bytes are those that a rank sends, with rings for the reductions and gathers.
+// Times come from the machine's figures, and have not been measured.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Transforms/Sharding/Links.h"
+
+#include <cmath>
+
+using namespace mlir;
+using namespace mlir::moe;
+
+/// The shares of a link's peak that a ring and an all-to-all reach. The second
+/// is 200 of 450 GB/s, as published for expert exchange between H100s.
+constexpr double kRingShare = 0.8;
+constexpr double kPairwiseShare = 0.45;
+constexpr double kNetworkShare = 0.9;
+/// A flag in peer memory, as a share of the latency of an NCCL call.
+constexpr double kSignalShare = 0.3;
+/// The host waits for the GPU, reads the counts and launches again.
+constexpr double kReadBackMicroseconds = 20;
+
+int64_t moe::getRowBytes(Value value) {
+  Type type = value.getType();
+  return getWidth(type) * getElementType(type).getIntOrFloatBitWidth() / 8;
+}
+
+static double logChoose(double n, double k) {
+  return std::lgamma(n + 1) - std::lgamma(k + 1) - std::lgamma(n - k + 1);
+}
+
+/// The chance that `drawn` of `all` things hold just `count` of `marked` ones.
+static double getChance(double all, double marked, double drawn, double count) {
+  if (count > marked || drawn - count > all - marked)
+    return 0;
+  return std::exp(logChoose(marked, count) +
+                  logChoose(all - marked, drawn - count) -
+                  logChoose(all, drawn));
+}
+
+double moe::estimateDestinations(SendOp send) {
+  MeshAttr mesh = getMesh(send);
+  double slots = send.getSlots();
+  double topK = getWidth(send.getIds().getType());
+  double experts = slots * mesh.getEp();
+  double groups = 1;
+  double kept = 1;
+  if (auto route = send.getIds().getDefiningOp<RouteOp>()) {
+    experts = getWidth(route.getLogits().getType());
+    if (GroupsAttr limit = route.getGroupsAttr())
+      std::tie(groups, kept) = std::pair(limit.getCount(), limit.getKeep());
+  }
+  double size = experts / groups;
+  double positions = 0;
+  for (int64_t position = 0; position < mesh.getEp(); ++position) {
+    double held = std::clamp(experts - position * slots, 0.0, slots);
+    double touched = std::ceil(held / size);
+    for (int count = 1; count <= std::min(touched, kept); ++count)
+      positions += getChance(groups, touched, kept, count) *
+                   (1 - getChance(kept * size, count * held / touched,
+                                  std::min(topK, kept * size), 0));
+  }
+  return positions * mesh.getTp();
+}
+
+namespace {
+struct Links {
+  const Machine &machine;
+  double ranks;
+  double local = std::min(ranks, machine.ranksPerNode);
+  double nodes = std::ceil(ranks / local);
+
+  /// Rings go through all of a node's network cards at once.
+  double timeRing(double bytes) const {
+    double rate = machine.linkGbps * kRingShare;
+    if (nodes > 1)
+      rate = std::min(rate, machine.networkGbps * kNetworkShare * local);
+    return machine.linkLatencyUs + machine.networkLatencyUs * std::log2(nodes) +
+           bytes / rate / 1e3;
+  }
+
+  double timePairwise(double bytes, double latencyShare = 1) const {
+    double near = (local - 1) / (ranks - 1);
+    return (nodes > 1 ? machine.networkLatencyUs : machine.linkLatencyUs) *
+               latencyShare +
+           bytes / 1e3 *
+               std::max(near / (machine.linkGbps * kPairwiseShare),
+                        (1 - near) / (machine.networkGbps * kNetworkShare));
+  }
+};
+} // namespace
+
+LinkCost moe::estimateExchange(SendOp send, Dispatcher dispatcher,
+                               int64_t numTokens, const Machine &machine) {
+  Links links{machine, static_cast<double>(getMesh(send).getNumRanks())};
+  int64_t ids = getRowBytes(send.getIds());
+  int64_t out = 0;
+  int64_t back = 0;
+  for (Value operand : send->getOperands())
+    out += getRowBytes(operand);
+  for (Operation *user : send.getTrip().getUsers())
+    if (auto reply = dyn_cast<ReplyOp>(user))
+      back += getRowBytes(reply);
+  double places = (links.ranks - 1) * numTokens;
+  double rows = places / links.ranks * estimateDestinations(send);
+
+  LinkCost cost;
+  double backTime = 0;
+  if (dispatcher == Dispatcher::AllGather) {
+    cost.traffic.fixedBytes = places * (out + back);
+    cost.overlappable = links.timeRing(places * out);
+    backTime = links.timeRing(places * back);
+  } else if (dispatcher == Dispatcher::AllToAll) {
+    cost.traffic = {(links.ranks - 1) * sizeof(int32_t), rows, out + back};
+    cost.microseconds = links.timePairwise(0) + kReadBackMicroseconds;
+    cost.overlappable = links.timePairwise(rows * out);
+    backTime = links.timePairwise(rows * back);
+  } else if (send.getPeerMemory()) {
+    cost.traffic = {places * ids, rows, out - ids + back};
+    // The kernel that writes the tokens takes as long as their transfer.
+    cost.microseconds =
+        links.timePairwise(rows * (out - ids) + places * ids, 0);
+    cost.overlappable = links.timePairwise(0, kSignalShare);
+    backTime = links.timePairwise(rows * back, kSignalShare);
+  } else {
+    cost.traffic.fixedBytes = places * (out + back);
+    cost.overlappable = links.timePairwise(places * out);
+    backTime = links.timePairwise(places * back);
+  }
+  cost.microseconds += cost.overlappable + backTime;
+  return cost;
+}
+
+LinkCost moe::estimateCollective(Operation *op, int64_t numTokens,
+                                 const Machine &machine) {
+  Links links{machine, static_cast<double>(getMesh(op).getNumRanks())};
+  LinkCost cost;
+  double bytes = (links.ranks - 1) * numTokens * getRowBytes(op->getOperand(0));
+  cost.traffic.fixedBytes =
+      isa<AllReduceOp>(op) ? std::floor(2 * bytes / links.ranks) : bytes;
+  cost.microseconds = links.timeRing(cost.traffic.fixedBytes);
+  return cost;
+}

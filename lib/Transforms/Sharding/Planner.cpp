@@ -1,0 +1,245 @@
+//===- Planner.cpp - Choosing how to shard a layer ------------------------===//
+
+#include "MoeDialect/Transforms/Planner.h"
+
+#include "Transforms/Sharding/Forecaster.h"
+#include "Transforms/Sharding/Request.h"
+#include "llvm/Support/FormatVariadic.h"
+
+#include <cmath>
+
+using namespace mlir;
+using namespace mlir::moe;
+using moert::fail;
+using moert::Result;
+
+std::string Sharding::describeDispatchers() const {
+  if (dispatchers.empty())
+    return "local";
+  std::string text;
+  for (auto [dispatcher, limit] : llvm::zip(dispatchers, limits))
+    text +=
+        llvm::formatv("{0} to {1}, then ", getOptionName(dispatcher), limit);
+  return text + getOptionName(dispatchers.back());
+}
+
+double Candidate::getScore() const {
+  double sum = 0;
+  for (const Forecast &forecast : forecasts)
+    sum += std::log(forecast.total);
+  return std::exp(sum / static_cast<double>(forecasts.size()));
+}
+
+Result<Sharding> ShardingPlan::getSharding() const {
+  if (chosen)
+    return candidates[*chosen].sharding;
+  const Candidate &nearest = *llvm::min_element(candidates, [](const auto &a,
+                                                               const auto &b) {
+    auto need = [](const Candidate &c) {
+      return std::pair(c.forecasts.empty(), c.weightBytes + c.workspaceBytes);
+    };
+    return need(a) < need(b);
+  });
+  return fail("no sharding is possible: with ep=", nearest.sharding.ep,
+              ", tp=", nearest.sharding.tp, " and ",
+              nearest.sharding.describeDispatchers(), ", ", nearest.rejection);
+}
+
+namespace {
+class Planner {
+public:
+  Planner(ModuleOp layer, const MoeShardOptions &options,
+          const Request &request, const Machine &machine);
+
+  void weighAll(std::vector<Candidate> &candidates);
+
+private:
+  /// A copy of the layer, sharded and fused.
+  Result<OwningOpRef<ModuleOp>> prepare(const Sharding &sharding);
+  Sharding mixDispatchers(Sharding sharding, SendOp send);
+  Candidate weigh(const Sharding &sharding, ModuleOp prepared);
+  void weighExchanges(Sharding sharding, std::vector<Candidate> &candidates);
+
+  ModuleOp layer;
+  const MoeShardOptions &options;
+  const Request &request;
+  const Machine &machine;
+  Forecaster forecaster;
+  int64_t chunkTokens;
+  SmallVector<int64_t> counts;
+};
+} // namespace
+
+static func::FuncOp getFunction(ModuleOp module) {
+  return *module.getOps<func::FuncOp>().begin();
+}
+
+/// Enough rows that weights are used well, and few enough for the workspace.
+static int64_t getDefaultChunk(int64_t ranks, TokenLayout tokens) {
+  constexpr int64_t kMost = 8192;
+  constexpr int64_t kFewest = 128;
+  constexpr int64_t kMostReceived = 32768;
+  if (tokens == TokenLayout::Replicated)
+    return kMost;
+  return std::clamp<int64_t>(llvm::bit_floor<uint64_t>(kMostReceived / ranks),
+                             kFewest, kMost);
+}
+
+static int64_t getLimit(ModuleOp layer, const MoeShardOptions &options) {
+  return options.maxTokens ? options.maxTokens
+                           : getMaxTokens(getFunction(layer)).value_or(0);
+}
+
+static int64_t chooseChunk(ModuleOp layer, const MoeShardOptions &options,
+                           TokenLayout tokens) {
+  int64_t chunk = options.chunkTokens ? options.chunkTokens
+                                      : getDefaultChunk(options.ranks, tokens);
+  int64_t limit = getLimit(layer, options);
+  return limit ? std::min(limit, chunk) : chunk;
+}
+
+Planner::Planner(ModuleOp layer, const MoeShardOptions &options,
+                 const Request &request, const Machine &machine)
+    : layer(layer), options(options), request(request), machine(machine),
+      forecaster(layer.getContext(), machine),
+      chunkTokens(chooseChunk(layer, options, request.tokens)) {
+  for (int64_t count : options.tokenCounts)
+    if (count > 0 && !llvm::is_contained(counts, count))
+      counts.push_back(count);
+  if (!counts.empty())
+    return;
+  int64_t limit = getLimit(layer, options);
+  limit = limit ? limit : chunkTokens;
+  for (int64_t count = 1; 2 * count <= limit; count *= 16)
+    counts.push_back(count);
+  counts.push_back(limit);
+}
+
+Result<OwningOpRef<ModuleOp>> Planner::prepare(const Sharding &sharding) {
+  OwningOpRef<ModuleOp> copy = layer.clone();
+  MOE_TRY(applySharding(*copy, sharding));
+  PassManager passes(layer.getContext());
+  passes.addPass(createMoeFuse());
+  if (failed(passes.run(*copy)))
+    return fail("the sharded layer is not valid");
+  return copy;
+}
+
+Candidate Planner::weigh(const Sharding &sharding, ModuleOp prepared) {
+  Candidate candidate{sharding};
+  func::FuncOp function = getFunction(prepared);
+  for (SendOp send : function.getOps<SendOp>())
+    send.select(sharding.dispatchers, sharding.limits);
+  for (int64_t count : counts)
+    candidate.forecasts.push_back(forecaster.forecast(function, count));
+  candidate.weightBytes = getWeightBytes(prepared);
+  candidate.workspaceBytes = forecaster.measureWorkspace(prepared);
+  double gigabytes =
+      (static_cast<double>(candidate.weightBytes) * options.residentLayers +
+       candidate.workspaceBytes) /
+      1e9;
+  if (gigabytes > machine.memoryGb)
+    candidate.rejection =
+        llvm::formatv("a rank needs {0:f2} GB of memory, and has {1:f2}",
+                      gigabytes, machine.memoryGb);
+  return candidate;
+}
+
+/// Gives each power of two the dispatcher with the shortest link time.
+Sharding Planner::mixDispatchers(Sharding sharding, SendOp send) {
+  // Beyond this, the fixed places of `low_latency` take too much memory.
+  constexpr int64_t kMostPlaces = 256;
+  sharding.dispatchers.clear();
+  int64_t most = getMaxTokensOf(send.getIds(), chunkTokens);
+  for (int64_t tokens = 1; tokens < 2 * most; tokens *= 2) {
+    auto getCost = [&](Dispatcher dispatcher) {
+      return std::pair(
+          dispatcher == Dispatcher::LowLatency && tokens > kMostPlaces,
+          estimateExchange(send, dispatcher, tokens, machine).microseconds);
+    };
+    Dispatcher best = *llvm::min_element(
+        request.dispatchers,
+        [&](Dispatcher a, Dispatcher b) { return getCost(a) < getCost(b); });
+    if (!sharding.dispatchers.empty() && sharding.dispatchers.back() == best)
+      continue;
+    if (!sharding.dispatchers.empty())
+      sharding.limits.push_back(tokens / 2);
+    sharding.dispatchers.push_back(best);
+  }
+  return sharding;
+}
+
+void Planner::weighExchanges(Sharding sharding,
+                             std::vector<Candidate> &candidates) {
+  sharding.usesPeerMemory =
+      options.peerMemory && options.ranks <= machine.ranksPerNode;
+  sharding.dispatchers = {request.dispatchers.front()};
+  auto prepared = prepare(sharding);
+  if (prepared.ok() && request.dispatchers.size() > 1) {
+    Sharding mix = mixDispatchers(
+        sharding, *getFunction(**prepared).getOps<SendOp>().begin());
+    if (mix.dispatchers.size() > 1)
+      candidates.push_back(weigh(mix, **prepared));
+  }
+  for (Dispatcher dispatcher : request.dispatchers) {
+    sharding.dispatchers = {dispatcher};
+    candidates.push_back(prepared.ok()
+                             ? weigh(sharding, **prepared)
+                             : Candidate{sharding, prepared.error().message});
+  }
+}
+
+void Planner::weighAll(std::vector<Candidate> &candidates) {
+  for (int64_t ep : request.epSizes) {
+    Sharding sharding{ep, options.ranks / ep, request.tokens};
+    sharding.reduces = options.reduce;
+    sharding.chunkTokens = chunkTokens;
+    if (request.allowsLocal) {
+      auto prepared = prepare(sharding);
+      candidates.push_back(prepared.ok()
+                               ? weigh(sharding, **prepared)
+                               : Candidate{sharding, prepared.error().message});
+    }
+    if (!request.dispatchers.empty())
+      weighExchanges(sharding, candidates);
+  }
+}
+
+/// A single dispatcher is listed for comparison, and yields to a mix that also
+/// serves the counts that were not asked about.
+static bool isEligible(const Candidate &candidate, ArrayRef<Candidate> all) {
+  const Sharding &own = candidate.sharding;
+  auto isItsMix = [&](const Candidate &other) {
+    return other.sharding.ep == own.ep && !other.sharding.limits.empty() &&
+           other.rejection.empty();
+  };
+  return candidate.rejection.empty() &&
+         (own.dispatchers.size() != 1 || llvm::none_of(all, isItsMix));
+}
+
+Result<ShardingPlan> moe::planSharding(ModuleOp layer,
+                                       const MoeShardOptions &options) {
+  MOE_ASSIGN(Request request, Request::parse(options));
+  MOE_ASSIGN(Machine machine, findMachine(options.machine));
+  if (options.ranksPerNode > 0)
+    machine.ranksPerNode = options.ranksPerNode;
+  ShardingPlan plan{machine.name, {}, {}};
+  if (options.ranks == 1) {
+    Sharding sharding;
+    sharding.chunkTokens = chooseChunk(layer, options, TokenLayout::Replicated);
+    return ShardingPlan{machine.name, {{sharding}}, 0};
+  }
+  if (layer->hasAttr(kMeshAttrName))
+    return fail("the layer is sharded already");
+  for (Operation &op : getFunction(layer).front())
+    if (isa<SortOp, GatherOp, FusedGemmOp, FusedCombineOp>(op))
+      return fail("a layer must be sharded before it is fused");
+
+  Planner(layer, options, request, machine).weighAll(plan.candidates);
+  for (auto [index, candidate] : llvm::enumerate(plan.candidates))
+    if (isEligible(candidate, plan.candidates) &&
+        (!plan.chosen ||
+         candidate.getScore() < plan.candidates[*plan.chosen].getScore()))
+      plan.chosen = index;
+  return plan;
+}

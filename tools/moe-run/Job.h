@@ -1,0 +1,19 @@
+//===- Job.h - One rank's work, from input to report ------------*- C++ -*-===//
+
+#ifndef MOE_RUN_JOB_H
+#define MOE_RUN_JOB_H
+
+#include "Program.h"
+
+namespace moerun {
+
+/// Runs every batch under every schedule. `group` is null for a rank alone, and
+/// is stopped if this one fails.
+Status runJob(Program &program, moert::Group *group);
+
+/// Prints the plans of `--explain`, and runs nothing.
+Status explainPlans(Program &program);
+
+} // namespace moerun
+
+#endif // MOE_RUN_JOB_H

@@ -1,0 +1,90 @@
+//===- PlanReport.cpp - The planner's reasons -----------------------------===//
+
+#include "PlanReport.h"
+
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir::moe;
+using llvm::formatv;
+namespace json = llvm::json;
+
+static bool usesPeerMemory(const Sharding &sharding) {
+  return sharding.usesPeerMemory &&
+         llvm::is_contained(sharding.dispatchers, Dispatcher::LowLatency);
+}
+
+json::Object moerun::toJson(const Sharding &sharding) {
+  return json::Object{{"ep", sharding.ep},
+                      {"tp", sharding.tp},
+                      {"token_layout", stringifyTokenLayout(sharding.tokens)},
+                      {"dispatcher", sharding.describeDispatchers()},
+                      {"peer_memory", usesPeerMemory(sharding)},
+                      {"chunk_tokens", sharding.chunkTokens}};
+}
+
+json::Object moerun::toJson(const Forecast &forecast) {
+  return json::Object{{"tokens", forecast.tokens},
+                      {"compute_us", forecast.compute},
+                      {"modelled_link_us", forecast.link},
+                      {"modelled_total_us", forecast.total},
+                      {"bytes", forecast.traffic.getBytes()},
+                      {"fixed_bytes", forecast.traffic.fixedBytes},
+                      {"rows", forecast.traffic.rows},
+                      {"row_bytes", forecast.traffic.rowBytes}};
+}
+
+static std::string getVerdict(const ShardingPlan &plan, size_t index) {
+  const Candidate &candidate = plan.candidates[index];
+  if (!candidate.rejection.empty())
+    return "rejected: " + candidate.rejection;
+  if (index == plan.chosen)
+    return "chosen";
+  double ratio =
+      candidate.getScore() / plan.candidates[*plan.chosen].getScore();
+  if (ratio < 1)
+    return "not chosen: it has one dispatcher for batches of all sizes";
+  return formatv("not chosen: {0:f2} times the time", ratio);
+}
+
+json::Array moerun::toJson(const ShardingPlan &plan) {
+  json::Array candidates;
+  for (auto [index, candidate] : llvm::enumerate(plan.candidates)) {
+    json::Array forecasts;
+    for (const Forecast &forecast : candidate.forecasts)
+      forecasts.push_back(toJson(forecast));
+    json::Object object = toJson(candidate.sharding);
+    object["weight_bytes"] = candidate.weightBytes;
+    object["workspace_bytes"] = candidate.workspaceBytes;
+    object["verdict"] = getVerdict(plan, index);
+    object["forecasts"] = std::move(forecasts);
+    candidates.push_back(std::move(object));
+  }
+  return candidates;
+}
+
+std::string moerun::describe(const Sharding &sharding) {
+  return formatv("ep={0}, tp={1}, {2} tokens, {3}", sharding.ep, sharding.tp,
+                 stringifyTokenLayout(sharding.tokens),
+                 sharding.describeDispatchers());
+}
+
+void moerun::printPlan(llvm::raw_ostream &os, const ShardingPlan &plan) {
+  constexpr double kMebibyte = 1 << 20;
+  os << "Plans for the machine " << plan.machine
+     << ". Figures are for one rank; link and total times are modelled.\n";
+  for (auto [index, candidate] : llvm::enumerate(plan.candidates)) {
+    os << '\n'
+       << describe(candidate.sharding) << "\n  " << getVerdict(plan, index)
+       << '\n';
+    if (candidate.forecasts.empty())
+      continue;
+    os << formatv("  memory: {0:f1} MiB of weights, {1:f1} MiB of workspace\n",
+                  candidate.weightBytes / kMebibyte,
+                  candidate.workspaceBytes / kMebibyte)
+       << "    tokens  compute us     link us    total us    traffic KiB\n";
+    for (const Forecast &f : candidate.forecasts)
+      os << formatv("  {0,8}{1,12:f1}{2,12:f1}{3,12:f1}{4,15:f1}\n", f.tokens,
+                    f.compute, f.link, f.total, f.traffic.getBytes() / 1024);
+  }
+  os << '\n';
+}

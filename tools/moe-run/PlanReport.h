@@ -1,0 +1,21 @@
+//===- PlanReport.h - The planner's reasons ---------------------*- C++ -*-===//
+
+#ifndef MOE_RUN_PLANREPORT_H
+#define MOE_RUN_PLANREPORT_H
+
+#include "MoeDialect/Transforms/Planner.h"
+#include "llvm/Support/JSON.h"
+
+namespace moerun {
+
+llvm::json::Object toJson(const mlir::moe::Sharding &sharding);
+llvm::json::Object toJson(const mlir::moe::Forecast &forecast);
+llvm::json::Array toJson(const mlir::moe::ShardingPlan &plan);
+
+/// As in `ep=4, tp=2, split tokens, all-to-all`.
+std::string describe(const mlir::moe::Sharding &sharding);
+void printPlan(llvm::raw_ostream &os, const mlir::moe::ShardingPlan &plan);
+
+} // namespace moerun
+
+#endif // MOE_RUN_PLANREPORT_H

@@ -1,0 +1,110 @@
+//===- Program.cpp - The layer, sharded and compiled ----------------------===//
+
+#include "Program.h"
+
+#include "MoeRuntime/TensorFile.h"
+#include "Target.h"
+
+using namespace mlir;
+using namespace moerun;
+using moert::fail;
+
+std::vector<int64_t> moerun::shareOut(const Options &options, int64_t count) {
+  if (!options.rankTokens.empty())
+    return options.rankTokens;
+  int64_t ranks = options.sharding.ranks;
+  std::vector<int64_t> shares(ranks, count);
+  for (int64_t rank = 0; rank < ranks && options.splitsTokens; ++rank)
+    shares[rank] = count / ranks + (rank < count % ranks);
+  return shares;
+}
+
+std::vector<int64_t> moerun::getGroupTokens(const Options &options,
+                                            ArrayRef<int64_t> counts) {
+  std::vector<int64_t> result;
+  for (int64_t count : counts)
+    result.push_back(*llvm::max_element(shareOut(options, count)));
+  return result;
+}
+
+Status Program::plan(moe::MoeShardOptions sharding, ArrayRef<int64_t> counts) {
+  std::lock_guard<std::recursive_mutex> lock(mutex);
+  if (plans)
+    return {};
+  sharding.maxTokens = options.maxTokens;
+  sharding.tokenCounts.assign(counts.begin(), counts.end());
+  if (options.maxTokens == 0 && !counts.empty()) {
+    plannedCounts = counts;
+    sharding.maxTokens = std::max<int64_t>(1, *llvm::max_element(counts));
+  }
+  MOE_ASSIGN(plans, moe::planSharding(*model.module, sharding));
+  return {};
+}
+
+Result<ModuleOp> Program::getShardedLayer() {
+  std::lock_guard<std::recursive_mutex> lock(mutex);
+  if (!sharded) {
+    MOE_ASSIGN(moe::Sharding sharding, plans->getSharding());
+    OwningOpRef<ModuleOp> copy = ModuleOp(*model.module).clone();
+    MOE_TRY(moe::applySharding(*copy, sharding));
+    sharded = std::move(copy);
+  }
+  return *sharded;
+}
+
+void Program::selectVariants(moe::CompileOptions &compile) const {
+  int64_t chunk = plans->candidates[*plans->chosen].sharding.chunkTokens;
+  compile.schedule.tokenCounts.clear();
+  for (int64_t count : plannedCounts)
+    compile.schedule.tokenCounts.push_back(
+        count > chunk ? (count - 1) % chunk + 1 : count);
+}
+
+Result<moe::CompiledLayer> Program::compile(moe::CompileOptions compile) {
+  std::lock_guard<std::recursive_mutex> lock(mutex);
+  MOE_ASSIGN(ModuleOp layer, getShardedLayer());
+  selectVariants(compile);
+  const std::string &key = compile.schedule.force;
+  if (!compiled.count(key))
+    compiled.emplace(key, moe::compile(layer, compile));
+  return compiled.at(key);
+}
+
+static Result<std::string> emitText(Program &program) {
+  const Options &options = program.options;
+  ModuleOp layer = *program.model.module;
+  if (options.emit != Level::Moe) {
+    MOE_TRY(program.plan(options.sharding,
+                         getGroupTokens(options, options.tokens)));
+    MOE_ASSIGN(layer, program.getShardedLayer());
+  }
+  OwningOpRef<ModuleOp> module = layer.clone();
+  if (options.emit != Level::Moe && options.emit != Level::Sharded) {
+    MOE_ASSIGN(Target target, chooseTarget(options));
+    program.selectVariants(target.compile);
+    target.compile.schedule.force = options.schedules[0];
+    if (options.emit == Level::Tile) {
+      PassManager passes(module->getContext());
+      moe::buildKernelPipeline(passes, target.compile.schedule);
+      if (failed(passes.run(*module)))
+        return fail("cannot compile the layer");
+    } else {
+      MOE_ASSIGN(module, moe::lower(*module, target.compile));
+    }
+  }
+  if (options.emit == Level::Ptx)
+    return moe::extractPtx(*module);
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  module->print(stream);
+  return text;
+}
+
+Status moerun::emit(Program &program) {
+  MOE_ASSIGN(std::string text, emitText(program));
+  const std::string &path = program.options.emitPath;
+  if (!path.empty() && path != "-")
+    return moert::writeFileAtomically(path, {text});
+  llvm::outs() << text;
+  return {};
+}

@@ -1,0 +1,134 @@
+//===- Team.cpp - This rank among the others ------------------------------===//
+
+#include "Team.h"
+
+#include "Program.h"
+#include "llvm/ADT/StringExtras.h"
+
+#include <fstream>
+#include <set>
+#include <unistd.h>
+
+using namespace moerun;
+using moert::fail;
+
+Status Team::findHosts() {
+  if (!group)
+    return {};
+  // Containers on different machines may have one name.
+  char name[256] = {};
+  gethostname(name, sizeof(name) - 1);
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> host;
+  host += name;
+  MOE_ASSIGN(auto hosts, group->shareWithAll("finding hosts", host));
+  localRank = std::count(hosts.begin(), hosts.begin() + getRank(), host);
+  for (const std::string &other : hosts)
+    if (int64_t count = llvm::count(hosts, other); count < group->getSize())
+      ranksPerNode = ranksPerNode ? std::min(ranksPerNode, count) : count;
+  return {};
+}
+
+Status Team::findDevices(const moert::DeviceInfo &device) {
+  if (!group)
+    return {};
+  MOE_ASSIGN(auto all,
+             group->shareWithAll("finding devices", host + device.place));
+  sharesDevice = std::set(all.begin(), all.end()).size() < all.size();
+  return {};
+}
+
+mlir::moe::MoeShardOptions Team::getSharding(bool isOnGpu) const {
+  mlir::moe::MoeShardOptions sharding = options.sharding;
+  if (sharding.ranksPerNode == 0)
+    sharding.ranksPerNode = ranksPerNode;
+  if (group)
+    sharding.peerMemory &=
+        ranksPerNode == 0 && (isOnGpu || group->sharesMemory());
+  return sharding;
+}
+
+Status
+Team::agreeOn(llvm::ArrayRef<std::pair<std::string, std::string>> settings) {
+  if (!group)
+    return {};
+  std::string own;
+  for (const auto &[name, value] : settings)
+    own += value + '\0';
+  MOE_ASSIGN(auto all, group->shareWithAll("comparing settings", own));
+  auto ofFirst = llvm::to_vector(llvm::split(all[0], '\0'));
+  for (auto [setting, first] : llvm::zip(settings, ofFirst))
+    if (setting.second != first)
+      return fail("its configuration differs from rank 0's: ", setting.first,
+                  " is '", setting.second, "', and there '", first.str(), "'");
+  return meet("agreeing on settings");
+}
+
+Status Team::step(llvm::function_ref<Status()> steps) {
+  if (!group)
+    return steps();
+  MOE_TRY(meet("starting a forward"));
+  group->setStepping(true);
+  MOE_TRY(steps());
+  MOE_TRY(meet("ending a forward"));
+  group->setStepping(false);
+  return {};
+}
+
+Batch Team::takeShare(const Batch &whole) const {
+  std::vector<int64_t> shares = shareOut(options, whole.getNumTokens());
+  int64_t first =
+      llvm::sum_of(llvm::ArrayRef(shares).take_front(getRank()), int64_t{0});
+  return whole.cut(options.splitsTokens ? first : 0, shares[getRank()]);
+}
+
+int64_t Team::getGroupTokens(int64_t count) const {
+  return moerun::getGroupTokens(options, count)[0];
+}
+
+static void addUp(llvm::ArrayRef<std::string> parts, Batch &whole) {
+  std::vector<float> sums(whole.data.size() / sizeOf(whole.type));
+  std::vector<float> terms(sums.size());
+  for (const std::string &part : parts) {
+    convert(part.data(), whole.type, terms.data(), moert::DType::F32,
+            terms.size());
+    for (auto [sum, term] : llvm::zip(sums, terms))
+      sum += term;
+  }
+  convert(sums.data(), moert::DType::F32, whole.data.data(), whole.type,
+          sums.size());
+}
+
+Status Team::gather(const Batch &own, Batch &whole) {
+  std::vector<std::string> parts(group->getSize());
+  bool isWhole = !options.splitsTokens && options.sharding.reduce;
+  if (!isWhole || leads() || options.check)
+    parts[0].assign(reinterpret_cast<const char *>(own.data.data()),
+                    own.data.size());
+  MOE_ASSIGN(parts, group->exchange("gathering the result", std::move(parts)));
+  if (!leads())
+    return {};
+  if (!options.sharding.reduce) {
+    addUp(parts, whole);
+    return {};
+  }
+  for (auto [rank, part] : llvm::enumerate(parts))
+    if (isWhole && options.check && part != parts[0])
+      return fail("rank ", rank,
+                  " has other bits than rank 0 for the same tokens");
+  auto *into = reinterpret_cast<char *>(whole.data.data());
+  for (const std::string &part :
+       llvm::ArrayRef(parts).take_front(isWhole ? 1 : parts.size()))
+    into += part.copy(into, part.size());
+  return {};
+}
+
+Result<std::vector<int64_t>> Team::collect(int64_t own) {
+  if (!group)
+    return std::vector{own};
+  MOE_ASSIGN(auto texts,
+             group->shareWithAll("collecting counts", std::to_string(own)));
+  std::vector<int64_t> numbers;
+  for (const std::string &text : texts)
+    numbers.push_back(std::strtoll(text.c_str(), nullptr, 10));
+  return numbers;
+}
