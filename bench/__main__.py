@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from bench import chart, fetch, options, results, scores, sweep, tables
+from bench import chart, fetch, options, plans, results, scores, sweep, tables
 from bench.errors import BenchError
 from bench.suites import OURS
 
@@ -53,6 +53,9 @@ def main() -> None:
         elif isinstance(command, options.Sweep):
             command.json.parent.mkdir(parents=True, exist_ok=True)
             print(sweep.render(sweep.measure(command.moe_run, command.suite, command.json)), end="")
+        elif isinstance(command, options.Plans):
+            command.json.parent.mkdir(parents=True, exist_ok=True)
+            print(plans.render(plans.measure(command.moe_run, command.json)), end="")
         elif isinstance(command, options.Report):
             _report(command)
         else:

@@ -2,12 +2,26 @@
 
 import json
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bench.errors import BenchError
 from bench.results import Outcome
 from bench.suites import Job
+
+
+def report_on_config(program: Path, config: dict[str, object], options: list[str]) -> Any:
+    """Runs a configuration with random weights on the GPU, and returns the report."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "config.json")
+        path.write_text(json.dumps(config))
+        command = [str(program), str(path), "--target", "cuda", "--json", *options]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise BenchError(f"moe-run failed with {' '.join(options)}: {result.stderr.strip()}")
+    return json.loads(result.stdout)
 
 
 def _judge(runs: list[dict[str, Any]]) -> Outcome:

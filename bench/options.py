@@ -35,6 +35,12 @@ class Sweep:
 
 
 @dataclass(frozen=True)
+class Plans:
+    moe_run: Path
+    json: Path
+
+
+@dataclass(frozen=True)
 class Fetch:
     pass
 
@@ -57,7 +63,7 @@ def _parse_shape(text: str) -> Shape:
     return Shape(f"{hidden},{width},{experts},{top_k}", hidden, width, experts, top_k)
 
 
-def _add_common_options(parser: argparse.ArgumentParser, results: str) -> None:
+def _add_cell_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shape",
         action="append",
@@ -67,6 +73,9 @@ def _add_common_options(parser: argparse.ArgumentParser, results: str) -> None:
     parser.add_argument(
         "--tokens", type=_parse_counts, metavar="N,...", help="in place of the suites' counts"
     )
+
+
+def _add_file_options(parser: argparse.ArgumentParser, results: str) -> None:
     parser.add_argument(
         "--moe-run",
         type=Path,
@@ -94,13 +103,15 @@ def _make_run_parser() -> argparse.ArgumentParser:
         usage="%(prog)s [options] [-- MOE-RUN-OPTIONS]\n"
         "       %(prog)s fetch\n"
         "       %(prog)s sweep [options]\n"
+        "       %(prog)s plans [options]\n"
         "       %(prog)s report JSON [--chart SVG]",
         description="Times moe-run beside hand-written kernels, and prints Markdown tables.",
     )
     parser.add_argument(
         "--suite", action="append", choices=SUITES, help="may be repeated (default: grid)"
     )
-    _add_common_options(parser, "bench.json")
+    _add_cell_options(parser)
+    _add_file_options(parser, "bench.json")
     everyone = ", ".join([OURS, *PEERS["cuda"], *PEERS["cpu"]])
     parser.add_argument("--contenders", metavar="NAME,...", help=f"{everyone} (default: all)")
     return parser
@@ -130,13 +141,22 @@ def _parse_run(arguments: list[str]) -> Run:
     return Run(suites, contenders, options.moe_run.absolute(), extra, options.json, arguments)
 
 
-def parse(arguments: list[str]) -> Run | Report | Sweep | Fetch:
+def parse(arguments: list[str]) -> Run | Report | Sweep | Plans | Fetch:
+    if arguments[:1] == ["plans"]:
+        parser = argparse.ArgumentParser(
+            prog="python3 -m bench plans",
+            description="Compares the planner's forecasts with one rank's measured share.",
+        )
+        _add_file_options(parser, "plans.json")
+        options = parser.parse_args(arguments[1:])
+        return Plans(options.moe_run.absolute(), options.json)
     if arguments[:1] == ["sweep"]:
         parser = argparse.ArgumentParser(
             prog="python3 -m bench sweep",
             description="Compares the cost model's schedules with forced ones, on the grid.",
         )
-        _add_common_options(parser, "sweep.json")
+        _add_cell_options(parser)
+        _add_file_options(parser, "sweep.json")
         options = parser.parse_args(arguments[1:])
         return Sweep(_narrow(SUITES["grid"], options), options.moe_run.absolute(), options.json)
     if arguments[:1] == ["fetch"]:

@@ -7,15 +7,13 @@ time takes the largest gain of each, so noise can only count against the model.
 import json
 import math
 import statistics
-import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.errors import BenchError
-from bench.suites import Shape, Suite
+from bench.moe_run import report_on_config
+from bench.suites import Suite
 
 _FIELDS = ("rows", "columns", "depth", "consumers", "teams", "blocks")
 _FEW_ROWS = [
@@ -93,24 +91,13 @@ def render(cells: Sequence[Cell]) -> str:
     return "\n".join([*lines, "", f"Geometric mean: {mean:.3f}", ""])
 
 
-def _measure(moe_run: Path, shape: Shape, arguments: list[str]) -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder, "config.json")
-        config.write_text(json.dumps(shape.config()))
-        command = [str(moe_run), str(config), "--target", "cuda", "--bench", "--quick", "--json"]
-        result = subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        raise BenchError(f"moe-run failed on {shape.name}: {' '.join(result.stderr.split())}")
-    runs: list[dict[str, Any]] = json.loads(result.stdout)["runs"]
-    return runs
-
-
 def measure(moe_run: Path, suite: Suite, path: Path) -> list[Cell]:
     """Keeps moe-run's runs in `path`, by shape."""
     runs: dict[str, list[dict[str, Any]]] = {}
     for shape in suite.shapes:
         for arguments in list_arguments(suite.tokens):
-            runs.setdefault(shape.name, []).extend(_measure(moe_run, shape, arguments))
+            report = report_on_config(moe_run, shape.config(), ["--bench", "--quick", *arguments])
+            runs.setdefault(shape.name, []).extend(report["runs"])
             path.write_text(json.dumps({"version": 1, "runs": runs}))
     return [
         judge(name, [run for run in own if run["tokens"] == count])
