@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "sharded")
 
 from harness import BACKENDS, ROOT, MoeRun  # noqa: E402
 
