@@ -146,3 +146,10 @@ def write_input(folder, tokens):
     path = folder / "input.safetensors"
     save_file({"hidden_states": np.ascontiguousarray(tokens, np.float32)}, path)
     return ["--input", path]
+
+
+def state_layer(run, checkpoint, *options):
+    """Writes a checkpoint's layer as IR, and returns the arguments that run it on its weights."""
+    path = run.folder / "stated.mlir"
+    run(checkpoint, "--emit", "moe", "-o", path, *options)
+    return [path, "--weights", checkpoint]

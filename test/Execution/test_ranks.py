@@ -4,6 +4,7 @@ Every address here is on loopback or a local socket.
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -16,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from harness import DEADLINE_SECONDS, LIMITS, Shape
-from sharded import Checkpoint, case
+from sharded import Checkpoint, case, state_layer
 
 SHAPE = Shape(hidden=32, width=16, experts=4, top_k=2)
 PLAN = ["--parallel", "ep", "--dispatcher", "all-gather", "--max-tokens", 16]
@@ -152,7 +153,7 @@ def torchrun(port):
 
 
 def mpirun(_):
-    return ["mpirun", "-n", 2]
+    return ["mpirun", "--host", "localhost:2", "-n", 2]
 
 
 OPEN_MPI_SETTINGS = {
@@ -162,7 +163,6 @@ OPEN_MPI_SETTINGS = {
     "OMPI_MCA_rmaps_base_oversubscribe": 1,
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_prte_if_include": "lo",
 }
 
 
@@ -192,3 +192,203 @@ def test_own_rank_is_killed(run, start, model, dispatcher, victim):
     os.kill(process.find_rank(victim), signal.SIGKILL)
     process.finish(1, LONG_TIMEOUT)
     assert f"rank {victim} has died with signal 9" in process.stderr
+
+
+def torchrun_variables(rank, size, port):
+    return {"RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
+
+
+def torchrun_variables_across_nodes(rank, size, port):
+    """Rank 0 listens on the port after torchrun's own."""
+    variables = {"LOCAL_WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port - 1}
+    return torchrun_variables(rank, size, port) | variables
+
+
+def open_mpi_variables(rank, size, port):
+    return {
+        "OMPI_COMM_WORLD_RANK": rank,
+        "OMPI_COMM_WORLD_SIZE": size,
+        "OMPI_COMM_WORLD_LOCAL_SIZE": size,
+        "PMIX_NAMESPACE": f"job-{os.getpid()}-{port}",
+    }
+
+
+def mpich_variables(rank, size, _):
+    return {"PMI_RANK": rank, "PMI_SIZE": size, "MPI_LOCALNRANKS": size}
+
+
+def slurm_variables(rank, size, port):
+    return {
+        "SLURM_PROCID": rank,
+        "SLURM_STEP_NUM_TASKS": size,
+        "SLURM_STEP_NODELIST": "127.0.0.[1],localhost",
+        "SLURM_JOB_ID": 0,
+        "SLURM_STEP_ID": port - 20000,
+    }
+
+
+def torchrun_variables_within_slurm(rank, size, port):
+    return slurm_variables(0, 1, port) | torchrun_variables(rank, size, port)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        torchrun_variables,
+        torchrun_variables_across_nodes,
+        torchrun_variables_within_slurm,
+        open_mpi_variables,
+        mpich_variables,
+        slurm_variables,
+    ],
+)
+def test_launcher_variables(cpu, start, model, port, variables):
+    """Rank 0 starts last, and alone reports."""
+    *others, first = (start(cpu, model, *CHECK, variables=variables(r, 3, port)) for r in (2, 1, 0))
+    for process in (first, *others):
+        process.finish(0)
+    assert_checked(first, 3)
+    assert [process.stdout for process in others] == ["", ""]
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "cause"),
+    [
+        ({"RANK": 0, "WORLD_SIZE": 2}, ["--ranks", 3], "the launcher's WORLD_SIZE is 2"),
+        ({"RANK": 2, "WORLD_SIZE": 2}, [], "RANK (2) to be below WORLD_SIZE (2)"),
+        ({"PMI_RANK": "x", "PMI_SIZE": 2}, [], "PMI_RANK to be a number"),
+        ({"PMI_RANK": 0, "PMI_SIZE": 2}, [], "does not say where rank 0 runs"),
+        ({"RANK": 0, "WORLD_SIZE": 2}, ["--rendezvous", "127.0.0.1"], "to be host:port"),
+    ],
+)
+def test_refused_launch(cpu, start, model, variables, options, cause):
+    process = start(cpu, model, *options, variables=variables)
+    process.finish(1)
+    assert cause in process.stderr
+
+
+@pytest.fixture
+def launch(cpu, start, port):
+    """Starts one CPU rank, as a launcher that leaves the address to the user would."""
+
+    def launch(rank, *args, size=3, timeout=LONG_TIMEOUT):
+        options = ["--rendezvous", f"127.0.0.1:{port}", "--timeout", timeout]
+        return start(cpu, *args, *options, variables={"RANK": rank, "WORLD_SIZE": size})
+
+    return launch
+
+
+def assert_all_stop(processes, *causes, seconds=LONG_TIMEOUT / 2):
+    end = time.monotonic() + seconds
+    for process in processes:
+        process.finish(1, end - time.monotonic())
+        for cause in causes:
+            assert cause in process.stderr
+
+
+def test_rendezvous(launch, model):
+    ranks = [launch(rank, model, *CHECK) for rank in range(3)]
+    for process in ranks:
+        process.finish(0)
+    assert_checked(ranks[0], 3)
+
+
+def test_rendezvous_port_is_taken(launch, model, port):
+    with socket.create_server(("127.0.0.1", port)):
+        assert_all_stop([launch(0, model)], f"cannot listen on 127.0.0.1:{port}")
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_launched_rank_never_starts(launch, model, absent):
+    ranks = [launch(r, model, *CHECK, timeout=SHORT_TIMEOUT) for r in range(3) if r != absent]
+    cause = f"rank {absent} did not join within {SHORT_TIMEOUT} s"
+    assert_all_stop(ranks, cause, seconds=SHORT_TIMEOUT + GRACE_SECONDS)
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_launched_rank_is_killed(launch, model, victim):
+    ranks = [launch(rank, model, *PLAN, *BUSY) for rank in range(3)]
+    ranks[0].wait_until_busy()
+    ranks.pop(victim).kill()
+    assert_all_stop(ranks, f"rank {victim} has died")
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_launched_rank_is_stopped(launch, model, victim):
+    ranks = [launch(rank, model, *PLAN, *BUSY, timeout=SHORT_TIMEOUT) for rank in range(3)]
+    ranks[0].wait_until_busy()
+    stopped = ranks.pop(victim)
+    stopped.popen.send_signal(signal.SIGSTOP)
+    assert_all_stop(ranks, f"rank {victim} has stalled", seconds=SHORT_TIMEOUT + GRACE_SECONDS)
+    stopped.popen.send_signal(signal.SIGCONT)
+    stopped.finish(1, GRACE_SECONDS)
+
+
+@pytest.mark.parametrize(
+    ("victim", "missing"), [(0, "config.json"), (2, "config.json"), (1, "expert-2.safetensors")]
+)
+def test_launched_rank_fails_to_load(launch, model, tmp_path, victim, missing):
+    broken = shutil.copytree(model, tmp_path / "broken")
+    (broken / missing).unlink()
+    ranks = [launch(rank, broken if rank == victim else model, *CHECK) for rank in range(3)]
+    assert_all_stop(ranks, f"rank {victim}: ", missing)
+
+
+@pytest.mark.parametrize(
+    ("usual", "other", "setting"),
+    [
+        ("--dtype bf16", "--dtype f32", "the type"),
+        ("--tokens 4", "--tokens 5", "--tokens"),
+        ("--parallel ep", "--parallel tp", "the sharding"),
+        ("--dispatcher all-gather", "--dispatcher all-to-all", "the sharding"),
+        ("--chunk-tokens 4", "--chunk-tokens 8", "--chunk-tokens"),
+        ("--seed 1", "--seed 2", "--seed"),
+    ],
+)
+def test_launched_rank_has_other_options(launch, model, usual, other, setting):
+    ranks = [launch(rank, model, *(other if rank == 1 else usual).split()) for rank in range(3)]
+    assert_all_stop(ranks, f"rank 1: its configuration differs from rank 0's: {setting} is")
+
+
+def test_launched_rank_has_another_layer(launch, model, tmp_path):
+    other = Checkpoint(tmp_path / "other", dataclasses.replace(SHAPE, top_k=1)).folder
+    ranks = [launch(rank, other if rank == 2 else model) for rank in range(3)]
+    assert_all_stop(ranks, "rank 2: its configuration differs", "the layer")
+
+
+def test_launched_rank_expects_another_size(launch, model):
+    ranks = [launch(0, model, size=2), launch(1, model, size=3)]
+    assert_all_stop(ranks, "rank 1 expects 3 ranks, and rank 0 expects 2")
+
+
+simulated = pytest.mark.parametrize("backend", ["simulated"])
+
+
+@simulated
+def test_own_rank_is_stopped(run, start, model):
+    process = start(run, model, "--ranks", 3, *PLAN, *BUSY, "--timeout", SHORT_TIMEOUT)
+    process.wait_until_busy()
+    os.kill(process.find_rank(2), signal.SIGSTOP)
+    assert_all_stop([process], "rank 2 has stalled", seconds=SHORT_TIMEOUT + GRACE_SECONDS)
+
+
+@simulated
+def test_own_rank_fails_to_load(run, start, model):
+    """The parent does not look into the weights of a stated layer, so rank 1 is first to."""
+    layer = state_layer(run, model)
+    (model / "expert-2.safetensors").unlink()
+    process = start(run, *layer, "--ranks", 3, *CHECK, "--timeout", LONG_TIMEOUT)
+    assert_all_stop([process], "rank 1: ", "expert-2.safetensors")
+    assert process.stderr.count("error:") == 1
+
+
+@simulated
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda s: s.name)
+def test_own_ranks_end_with_their_parent(run, start, model, number):
+    """Even a rank that is stopped, and so cannot notice."""
+    process = start(run, model, "--ranks", 3, *PLAN, *BUSY, "--timeout", LONG_TIMEOUT)
+    process.wait_until_busy()
+    assert len(process.living()) == 4
+    os.kill(process.find_rank(1), signal.SIGSTOP)
+    process.popen.send_signal(number)
+    wait_until(lambda: not process.living(), GRACE_SECONDS, "the ranks to end")
