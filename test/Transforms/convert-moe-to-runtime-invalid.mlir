@@ -34,3 +34,14 @@ module attributes {moe.target = #moe.target<kind = cpu>} {
     return
   }
 }
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = cpu>} {
+  func.func @unplaced_window(%n: i32, %x: memref<?x4xf32>, %y: memref<?x4xf32>)
+      attributes {moe.max_tokens = 8, moe.workspace_bytes = 0} {
+    // expected-error @below {{has no place; run moe-plan-workspace}}
+    %w = tile.window 1 : memref<4xf32>
+    return
+  }
+}

@@ -1,21 +1,26 @@
-// RUN: moe-opt %s --convert-moe-to-runtime | sed 's/\\22/"/g' | FileCheck %s \
+// RUN: moe-opt %s --convert-moe-to-runtime --split-input-file | sed 's/\\22/"/g' | FileCheck %s \
 // RUN:   --implicit-check-not=func.func --implicit-check-not=moe.weight --implicit-check-not=tile.
 
 // The manifest lists the variants in increasing order, and only the weights in use.
 // CHECK:      llvm.mlir.global external constant @moe_manifest
-// CHECK-SAME:   "input":{"type":"f32","width":4},"output":{"type":"f16","width":2},"target":"cpu"
-// CHECK-SAME:   "label":"small"{{[^]]*}}],"max_tokens":2,"workspace_bytes":0
-// CHECK-SAME:   "label":"large"{{[^]]*}}],"max_tokens":8,"workspace_bytes":768
+// CHECK-SAME:   "input":{"type":"f32","width":4},"mesh":{"ep":1,"tokens":"replicated","tp":1}
+// CHECK-SAME:   "output":{"type":"f16","width":2},"target":"cpu"
+// CHECK-SAME:   "capturable":true,"dispatcher":"local"
+// CHECK-SAME:   "label":"small"{{[^]]*}}],"max_tokens":2,{{[^]]*}}"workspace_bytes":0
+// CHECK-SAME:   "label":"large"{{[^]]*}}],"max_tokens":8,{{[^]]*}}"workspace_bytes":768
 // CHECK-SAME:   "weights":[{"shape":[4],"sources":[{"name":"gate.bias","part":0,"parts":1}],"type":"f32"}]
 
-// CHECK:      llvm.func @moe_entry(%[[CALLS:[a-z0-9]+]]: !llvm.ptr, %[[N:[a-z0-9]+]]: i32,
-// CHECK-SAME:     %{{.+}}: !llvm.ptr, %{{.+}}: !llvm.ptr, %[[WORKSPACE:.+]]: !llvm.ptr, %{{.+}}: !llvm.ptr)
+// The token count and the workspace come from the frame.
+// CHECK:      llvm.func @moe_entry(%[[CALLS:[a-z0-9]+]]: !llvm.ptr, %[[FRAME:[a-z0-9]+]]: !llvm.ptr)
+// CHECK:        %[[FIELD:.+]] = llvm.getelementptr {{.*}}%[[FRAME]][
+// CHECK-NEXT:   %[[N:.+]] = llvm.load %[[FIELD]] : !llvm.ptr -> i32
 // CHECK:        arith.cmpi {{.*}}%[[N]]
 // CHECK:        scf.if
 // CHECK:          %[[SMALL:.+]] = llvm.mlir.addressof @small
 // CHECK:          llvm.call %{{.+}}(%[[CALLS]], %[[SMALL]],
 // CHECK:        scf.if
-// CHECK:          llvm.getelementptr {{.*}}%[[WORKSPACE]][
+// CHECK:          %[[OFFSET:.+]] = arith.constant 512 : i64
+// CHECK:          llvm.getelementptr {{.*}}[%[[OFFSET]]]
 // CHECK:          %[[LARGE:.+]] = llvm.mlir.addressof @large
 // CHECK:          llvm.call %{{.+}}(%[[CALLS]], %[[LARGE]],
 module attributes {moe.target = #moe.target<kind = cpu>} {
@@ -35,6 +40,37 @@ module attributes {moe.target = #moe.target<kind = cpu>} {
   func.func @layer_2(%n: i32, %x: memref<?x4xf32>, %y: memref<?x2xf16>)
       attributes {moe.max_tokens = 2, moe.workspace_bytes = 0} {
     tile.launch "small" @small(%n) blocks 2 : i32
+    return
+  }
+}
+
+// -----
+
+// Reading counts rules out capture. The window ends with its last part.
+// CHECK:      llvm.mlir.global external constant @moe_manifest
+// CHECK-SAME:   "mesh":{"ep":2,"tokens":"split","tp":1}
+// CHECK-SAME:   "capturable":false,"dispatcher":"all_to_all"
+// CHECK-SAME:   "window":{"bytes":768,"id_bytes":8,"row_bytes":16}
+// CHECK-SAME:   "shape":[4],"shard":[{"axis":"ep","whole":7}]
+
+// CHECK:      llvm.func @moe_entry(%[[CALLS:[a-z0-9]+]]: !llvm.ptr,
+// CHECK:        %[[TOTAL:.+]] = llvm.call %{{.+}}(%[[CALLS]], {{.*}} -> i32
+// CHECK:        llvm.call %{{.+}}(%[[CALLS]], %{{[a-z0-9_]+}}, %[[TOTAL]],
+// CHECK:        llvm.call %{{.+}}(%[[CALLS]]) :
+module attributes {moe.mesh = #moe.mesh<ep = 2, tp = 1, tokens = split>,
+                   moe.target = #moe.target<kind = cpu>} {
+  moe.weight @bias : tensor<4xf32> shard <[ep] of [7]>
+
+  func.func @layer_8(%n: i32, %x: memref<?x4xf32>, %y: memref<?x4xf32>)
+      attributes {moe.dispatcher = "all_to_all", moe.max_tokens = 8, moe.workspace_bytes = 512} {
+    %bias = tile.weight @bias : memref<4xf32>
+    %ids = tile.window 1 at 256 : memref<16x2xi32>
+    %tokens = tile.window 2 at 512 : memref<16x4xf32>
+    %outgoing = tile.buffer at 0 : memref<2xi32>
+    %incoming = tile.buffer at 256 : memref<2xi32>
+    %total = tile.read_counts %outgoing, %incoming : memref<2xi32>, memref<2xi32>
+    %pending = tile.send_rows(%x) to (%y) rows %total : memref<?x4xf32> to memref<?x4xf32>
+    tile.await %pending
     return
   }
 }
