@@ -42,3 +42,20 @@ func.func @odd_columns(%x: tensor<?x4xf32>) -> tensor<?x4xf32> attributes {moe.m
   }
   return %y : tensor<?x4xf32>
 }
+
+// -----
+
+module attributes {moe.mesh = #moe.mesh<ep = 2, tp = 1, tokens = split>} {
+  func.func @two_dispatchers(%x: tensor<?x4xf32>) -> tensor<?x4xf32> attributes {moe.max_tokens = 8} {
+    %ids, %weights = moe.route softmax %x top_k 2 : tensor<?x4xf32>
+    // expected-error @below {{needs one dispatcher; run moe-select-schedule}}
+    %trip, %in:2 = moe.send low_latency up_to 4, all_to_all %ids, %x slots 2
+        : tensor<?x2xi32>, tensor<?x4xf32>
+    %plan = moe.sort own %in#0 groups 2 : tensor<?x2xi32>
+    %rows = moe.gather %in#1, %plan : tensor<?x4xf32> -> !moe.rows<2, 4xf32>
+    %part = moe.combine %rows, %plan : !moe.rows<2, 4xf32> -> tensor<?x4xf32>
+    %back = moe.reply %part, %trip : tensor<?x4xf32> -> !moe.rows<2, 4xf32>
+    %y = moe.combine %back, %trip : !moe.rows<2, 4xf32> -> tensor<?x4xf32>
+    return %y : tensor<?x4xf32>
+  }
+}
