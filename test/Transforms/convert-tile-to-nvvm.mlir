@@ -173,3 +173,42 @@ module @repeating attributes {moe.target = #moe.target<kind = gpu, processors = 
     return
   }
 }
+
+// -----
+
+// A flag is written with release and polled with acquire. Neither has a scope,
+// so they order memory for the whole system. A wait also ends if the runtime
+// abandons it.
+// CHECK-LABEL: module @flags
+// CHECK:         llvm.func @{{.*}}push
+// CHECK:           %[[DISTANCE:.+]] = llvm.load {{.*}} -> i64
+// CHECK:           llvm.getelementptr {{.*}}[%[[DISTANCE]]]
+// CHECK:         llvm.func @{{.*}}signal
+// CHECK:           scf.for
+// CHECK:             llvm.store %{{[a-z0-9_]+}}, %{{[a-z0-9_]+}} atomic release
+// CHECK:         llvm.func @{{.*}}wait
+// CHECK:           llvm.load %{{[a-z0-9_]+}} atomic acquire
+// CHECK:           scf.while
+// CHECK:             llvm.load %{{[a-z0-9_]+}} atomic monotonic
+// CHECK:             llvm.load %{{[a-z0-9_]+}} atomic acquire
+module @flags attributes {moe.target = #moe.target<kind = sm_90a, processors = 4>} {
+  func.func @host(%n: i32, %header: memref<24xi32>, %inbox: memref<2xi32>) {
+    tile.kernel "push" {
+      tile.for_each %i < %n max 2 {
+        %remote = tile.peer %inbox on %i, %header : memref<2xi32>, memref<24xi32>
+        tile.store %n, %remote[%i] : i32, memref<2xi32>[i32]
+      }
+    }
+    tile.kernel "signal" {
+      tile.for_each %i < %n max 1 {
+        tile.signal %header from %n to 2 : memref<24xi32>
+      }
+    }
+    tile.kernel "wait" {
+      tile.for_each %i < %n max 1 {
+        tile.wait %header for 2 : memref<24xi32>
+      }
+    }
+    return
+  }
+}

@@ -111,3 +111,18 @@ func.func @maps_compose(%x: !tokens) -> !tokens {
   }
   return %y : !tokens
 }
+
+// One kernel cannot multiply by weights that are cut differently.
+// CHECK-LABEL: func @sharded_differently
+// CHECK:         %[[PART:.+]] = moe.fused_gemm %{{.+}}, [@part] :
+// CHECK:         moe.fused_gemm %{{.+}}, [@dense] extras(%[[PART]] :
+moe.weight @part : tensor<8x8xf32> shard <[all, none] of [7, 8]>
+func.func @sharded_differently(%x: !tokens) -> !tokens {
+  %whole = moe.linear %x, @dense : !tokens -> !tokens
+  %part = moe.linear %x, @part : !tokens -> !tokens
+  %y = moe.map (%a = %whole, %b = %part) : !tokens, !tokens -> !tokens {
+    %product = arith.mulf %a, %b : f32
+    moe.yield %product
+  }
+  return %y : !tokens
+}

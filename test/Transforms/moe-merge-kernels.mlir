@@ -267,3 +267,125 @@ module attributes {moe.target = #moe.target<kind = cpu, processors = 16>} {
     return
   }
 }
+
+// -----
+
+module attributes {moe.target = #moe.target<kind = sm_90a, processors = 16>} {
+  // Merging moves a kernel down, which must not take it past a collective's
+  // start, its await or a read of counts.
+  // CHECK-LABEL: func @not_across_communication
+  // CHECK:         tile.kernel "before" {
+  // CHECK:         tile.all_reduce
+  // CHECK:         tile.kernel "a_b" {
+  // CHECK:         tile.await
+  // CHECK:         tile.kernel "after" {
+  // CHECK:         tile.read_counts
+  // CHECK:         tile.kernel "last" {
+  func.func @not_across_communication(%n: i32, %x: memref<?x4xf32>, %counts: memref<2xi32>) {
+    tile.kernel "before" {
+      tile.for_each %i < %n max 1 {
+      }
+    }
+    %pending = tile.all_reduce(%x) to (%x) rows %n : memref<?x4xf32> to memref<?x4xf32>
+    tile.kernel "a" {
+      tile.for_each %i < %n max 1 {
+      }
+    }
+    tile.kernel "b" {
+      tile.for_each %i < %n max 1 {
+      }
+    }
+    tile.await %pending
+    tile.kernel "after" {
+      tile.for_each %i < %n max 1 {
+      }
+    }
+    %total = tile.read_counts %counts, %counts : memref<2xi32>, memref<2xi32>
+    tile.kernel "last" {
+      tile.for_each %i < %n max 1 {
+      }
+    }
+    return
+  }
+
+  // CHECK-LABEL: func @repeated_after_a_collective
+  // CHECK:         tile.await
+  // CHECK:         tile.kernel "small_large" repeating {
+  func.func @repeated_after_a_collective(%n: i32, %x: memref<?x4xf32>) {
+    %list = tile.buffer : memref<4xi32>
+    %pending = tile.all_reduce(%x) to (%x) rows %n : memref<?x4xf32> to memref<?x4xf32>
+    tile.await %pending
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.store %n, %list[%i] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
+
+  // CHECK-LABEL: func @not_repeated_across_a_collective
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.await
+  // CHECK:         tile.kernel "large" {
+  func.func @not_repeated_across_a_collective(%n: i32, %x: memref<?x4xf32>) {
+    %list = tile.buffer : memref<4xi32>
+    %pending = tile.all_reduce(%x) to (%x) rows %n : memref<?x4xf32> to memref<?x4xf32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.store %n, %list[%i] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.await %pending
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
+
+  // Every block would send a signal of its own.
+  // CHECK-LABEL: func @signals
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.kernel "large" {
+  func.func @signals(%n: i32, %header: memref<24xi32>) {
+    %list = tile.buffer : memref<4xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.signal %header from %n to 2 : memref<24xi32>
+        tile.store %n, %list[%i] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
+
+  // Every block would poll the flags.
+  // CHECK-LABEL: func @waits
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.kernel "large" {
+  func.func @waits(%n: i32, %header: memref<24xi32>) {
+    %list = tile.buffer : memref<4xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        tile.wait %header for 2 : memref<24xi32>
+        tile.store %n, %list[%i] : i32, memref<4xi32>[i32]
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
+}
