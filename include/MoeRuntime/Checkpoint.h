@@ -29,7 +29,7 @@ public:
   bool contains(const std::string &name) const;
   std::vector<std::string> getNames(std::string_view prefix = {}) const;
 
-  /// Fails, naming the tensor, unless it exists and has a float type.
+  /// Fails, naming the tensor, unless it exists and has one of our types.
   Result<StoredTensor> describe(const std::string &name) const;
 
   Status check(const std::string &name, const Shape &shape) const override;

@@ -10,16 +10,19 @@
 
 namespace moert {
 
-enum class DType : uint8_t { BF16, F16, F32, F64, I32 };
+enum class DType : uint8_t { BF16, F16, F32, F64, I32, I64 };
+
+inline bool isInteger(DType type) { return type >= DType::I32; }
 
 size_t sizeOf(DType type);
 
-/// "bf16", "f16", "f32", "f64" or "i32".
+/// "bf16", "f16", "f32", "f64", "i32" or "i64".
 const char *nameOf(DType type);
 std::optional<DType> parseDType(std::string_view name);
 
 /// Converts `count` values, rounding once, to nearest even. Neither pointer
-/// needs any alignment. A float that becomes an integer must be one.
+/// needs any alignment. What does not fit an integer type becomes its lowest
+/// value.
 void convert(const void *from, DType fromType, void *to, DType toType,
              size_t count);
 

@@ -11,9 +11,10 @@ namespace moert {
 
 struct ForwardArguments {
   int64_t numTokens = 0;
-  /// Packed, distinct and aligned to 16 bytes.
-  const void *input = nullptr;
-  void *output = nullptr;
+  /// In the manifest's order; packed, and aligned to 16 bytes. An output must
+  /// overlap no other tensor.
+  const void *const *inputs = nullptr;
+  void *const *outputs = nullptr;
   /// With split tokens, the largest `numTokens` of any rank.
   int64_t groupTokens = 0;
   /// May hold garbage, and may serve other layers between forwards.
@@ -68,6 +69,7 @@ private:
   Buffer window;
   /// Rows for each rank.
   std::vector<int32_t> evenRows, outgoingRows, incomingRows;
+  std::vector<void *> tensors;
   Traffic traffic;
   uint32_t windowRowsBefore = 0;
 };

@@ -14,9 +14,13 @@ struct WeightRecipe {
     std::string name;
     int64_t part;
     int64_t parts;
+    bool isInterleaved;
+    bool isTransposed;
 
     bool operator==(const Source &other) const {
-      return name == other.name && part == other.part && parts == other.parts;
+      return name == other.name && part == other.part && parts == other.parts &&
+             isInterleaved == other.isInterleaved &&
+             isTransposed == other.isTransposed;
     }
   };
   struct Layout {
@@ -45,20 +49,25 @@ struct WeightRecipe {
   Shape shape;
   /// One for each projection.
   std::vector<Source> sources;
-  /// Absent for a vector.
+  /// Absent if the values lie in the order of `shape`.
   std::optional<Layout> layout;
   /// For each dimension, as in `#moe.shard`.
   std::vector<Cut> cuts;
+  /// The experts that its slots are filled from; 0 if each has its own.
+  int64_t placed = 0;
+  bool isState = false;
 
   bool operator==(const WeightRecipe &other) const {
     return type == other.type && shape == other.shape &&
            sources == other.sources && layout == other.layout &&
-           cuts == other.cuts;
+           cuts == other.cuts && placed == other.placed &&
+           isState == other.isState;
   }
 };
 
 struct Manifest {
   struct Tokens {
+    std::string name;
     DType type;
     int64_t width;
 
@@ -105,8 +114,8 @@ struct Manifest {
   /// What the schedules were chosen for: "cpu", "gpu" or "sm_90a".
   std::string target;
   Mesh mesh;
-  Tokens input;
-  Tokens output;
+  std::vector<Tokens> inputs;
+  std::vector<Tokens> outputs;
   std::vector<WeightRecipe> weights;
   /// Empty if the kernels run on the CPU.
   std::vector<GpuKernel> gpuKernels;

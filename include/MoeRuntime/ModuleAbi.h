@@ -79,6 +79,10 @@ using Forward = void (*)(RuntimeCalls *, const Frame *);
 constexpr const char *kForwardSymbol = "moe_entry";
 constexpr const char *kManifestSymbol = "moe_manifest";
 
+/// The sources of the two weights that `moe.place` uses.
+constexpr const char *kReplicasState = "replicas";
+constexpr const char *kLoadsState = "loads";
+
 /// The start of a window of peer memory. A `WindowPeer` for each rank follows.
 struct alignas(32) WindowHeader {
   /// The signals that this rank has given.

@@ -5,7 +5,7 @@
 
 #include "MoeRuntime/TensorSource.h"
 
-#include <initializer_list>
+#include <map>
 
 namespace moert {
 
@@ -16,13 +16,24 @@ struct HostTensor {
   std::vector<std::byte> data;
 };
 
+using NamedTensor = std::pair<std::string, const HostTensor *>;
+using Metadata = std::map<std::string, std::string>;
+
 /// Writes a shape as messages show it: `[37, 64]`.
 std::string formatShape(const Shape &shape);
 
 /// Reads the tensor `name` of a `.safetensors` file, or the array of a `.npy`
-/// file, in the float type that it is stored in.
+/// file, in the type that it is stored in. Integers need the former.
 Result<HostTensor> readTensorFile(const std::string &path,
-                                  const std::string &name);
+                                  const std::string &name,
+                                  bool ofIntegers = false);
+
+/// The names of the tensors of a `.safetensors` file, and its metadata.
+struct TensorFileContents {
+  std::vector<std::string> names;
+  Metadata metadata;
+};
+Result<TensorFileContents> listTensorFile(const std::string &path);
 
 /// Fails unless `path` has a known extension and lies in a folder that can be
 /// written, so that a mistake shows before the work and not after it.
@@ -32,12 +43,16 @@ Status checkTensorFilePath(const std::string &path);
 /// has no names and no bf16; such values are widened to f32.
 Status writeTensorFile(const std::string &path, const std::string &name,
                        const HostTensor &tensor);
+/// Several tensors, or metadata, need a `.safetensors` file.
+Status writeTensorFile(const std::string &path,
+                       const std::vector<NamedTensor> &tensors,
+                       const Metadata &metadata = {});
 
 /// Writes `parts` one after another. On failure nothing new is left and an
 /// existing file is untouched. A symbolic link is followed, not replaced. A
 /// pipe or a device, such as `/dev/stdout`, is written directly.
 Status writeFileAtomically(const std::string &path,
-                           std::initializer_list<std::string_view> parts);
+                           const std::vector<std::string_view> &parts);
 
 } // namespace moert
 

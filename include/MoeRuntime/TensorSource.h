@@ -19,12 +19,13 @@ class TensorSource {
 public:
   virtual ~TensorSource() = default;
 
-  /// Fails, naming the tensor, unless it exists with this shape and a float
-  /// type. Reads no data.
+  /// Fails, naming the tensor, unless it exists with this shape, dimensions
+  /// of size 1 aside, and one of our types. Reads no data.
   virtual Status check(const std::string &name, const Shape &shape) const = 0;
 
   /// Reads `count` elements from element `first` on, converted to `type`.
-  /// Checks as `check` does. Safe to call from several threads.
+  /// Checks as `check` does, and that both are floats or both integers.
+  /// Safe to call from several threads.
   virtual Status read(const std::string &name, const Shape &shape,
                       int64_t first, int64_t count, DType type,
                       void *into) const = 0;
@@ -49,8 +50,12 @@ public:
 /// A source that holds every tensor. An element depends on the seed, the name
 /// and its position alone. Values have mean 0, and in a tensor of two or more
 /// dimensions a variance of 1 / (last dimension), so that products keep their
-/// scale. Vectors are small, as biases are.
-std::unique_ptr<TensorSource> makeRandomSource(uint64_t seed);
+/// scale. Vectors are small, as biases are. Integers lie below `idLimit`.
+std::unique_ptr<TensorSource> makeRandomSource(uint64_t seed,
+                                               int64_t idLimit = 1);
+
+/// Fills `into` with integers from 0 to `limit` - 1.
+void fillRandomIds(uint64_t seed, int64_t count, int64_t limit, int32_t *into);
 
 /// Fills `into` with `count` values of mean 0 and variance 1.
 void fillRandom(uint64_t seed, int64_t count, DType type, void *into);

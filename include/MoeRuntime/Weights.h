@@ -4,23 +4,46 @@
 #define MOERUNTIME_WEIGHTS_H
 
 #include "MoeRuntime/Device.h"
+#include "MoeRuntime/Placement.h"
 
 namespace moert {
 
-struct Weights {
-  Buffer memory;
+/// One rank's weights and state, on its device.
+class Weights {
+public:
+  /// Reads the part of `rank`, and no other. Checks each of its tensors before
+  /// it allocates, and holds only a few panels on the host at a time. A module
+  /// with slots takes a `placement`; by default each expert has its own slot.
+  static Result<Weights> load(const Manifest &manifest, int rank,
+                              const TensorSource &source, Device &device,
+                              const Placement *placement = nullptr);
 
   /// One for each recipe.
+  void *const *getPointers() const { return pointers.data(); }
+
+  /// Refills the slots that change. Addresses stay, and so do captured graphs.
+  /// Every rank must call it with the same placement, while no forward runs.
+  Status place(const Placement &placement, const TensorSource &source);
+
+  /// This rank's choices of each expert since the last call. The sum over ranks
+  /// counts each token once.
+  Result<std::vector<int64_t>> takeLoads();
+
+private:
+  Result<size_t> findState(std::string_view name) const;
+
+  std::vector<WeightRecipe> recipes;
+  Manifest::Mesh mesh;
+  int rank = 0;
+  Device *device = nullptr;
+  Buffer memory;
   std::vector<void *> pointers;
+  /// What the slots hold now.
+  Placement current;
 };
 
-/// The memory that `loadWeights` takes.
+/// The memory that the weights of one rank take.
 size_t getWeightBytes(const std::vector<WeightRecipe> &recipes);
-
-/// Reads the part of `rank`, and no other. Checks each of its tensors before it
-/// allocates, and holds only a few panels on the host at a time.
-Result<Weights> loadWeights(const Manifest &manifest, int rank,
-                            const TensorSource &source, Device &device);
 
 } // namespace moert
 

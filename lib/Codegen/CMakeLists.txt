@@ -24,4 +24,5 @@ moe_add_library(MoeCodegen SOURCES
   Kernels/Replicated.cpp
   Kernels/Route.cpp
   Kernels/Sort.cpp
+  Kernels/Tables.cpp
   LINK MoeDialect)

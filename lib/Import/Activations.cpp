@@ -16,15 +16,15 @@ using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::importer;
 
-static Value constant(ImplicitLocOpBuilder &b, double value) {
+Value importer::constant(ImplicitLocOpBuilder &b, double value) {
   return arith::ConstantOp::create(b, b.getF32FloatAttr(float(value)));
 }
 
-static Value plus(ImplicitLocOpBuilder &b, Value x, double addend) {
+Value importer::plus(ImplicitLocOpBuilder &b, Value x, double addend) {
   return arith::AddFOp::create(b, x, constant(b, addend));
 }
 
-static Value times(ImplicitLocOpBuilder &b, Value x, double factor) {
+Value importer::times(ImplicitLocOpBuilder &b, Value x, double factor) {
   return arith::MulFOp::create(b, x, constant(b, factor));
 }
 
@@ -58,12 +58,24 @@ static Value buildRelu(ImplicitLocOpBuilder &b, Value x) {
   return arith::MaximumFOp::create(b, x, constant(b, 0));
 }
 
+static Value buildSquaredRelu(ImplicitLocOpBuilder &b, Value x) {
+  Value positive = buildRelu(b, x);
+  return arith::MulFOp::create(b, positive, positive);
+}
+
+static Value buildQuickGelu(ImplicitLocOpBuilder &b, Value x) {
+  Value power = math::ExpOp::create(b, times(b, x, -1.702));
+  return arith::DivFOp::create(b, x, plus(b, power, 1));
+}
+
 ArrayRef<Activation> importer::getActivations() {
   static constexpr Activation kActivations[] = {
       {"gelu", buildGelu},
       {"gelu_new", buildTanhGelu},
       {"gelu_pytorch_tanh", buildTanhGelu},
+      {"quick_gelu", buildQuickGelu},
       {"relu", buildRelu},
+      {"relu2", buildSquaredRelu},
       {"silu", buildSilu},
       {"swish", buildSilu}};
   return kActivations;

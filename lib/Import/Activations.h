@@ -16,6 +16,10 @@ struct Activation {
 
 ArrayRef<Activation> getActivations();
 
+Value constant(ImplicitLocOpBuilder &b, double value);
+Value plus(ImplicitLocOpBuilder &b, Value x, double addend);
+Value times(ImplicitLocOpBuilder &b, Value x, double factor);
+
 } // namespace mlir::moe::importer
 
 #endif // MOE_IMPORT_ACTIVATIONS_H

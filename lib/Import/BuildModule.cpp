@@ -4,6 +4,7 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -20,7 +21,7 @@ static Type getFloatType(Builder &b, DType type) {
 /// memory. Otherwise tensor cores need both operands in one type, but what
 /// decides the choice of experts keeps its precision.
 static DType chooseElementType(const Weight &weight, DType activationType) {
-  if (weight.role == Role::Correction)
+  if (weight.role == Role::Vector)
     return DType::F32;
   if (activationType == DType::F32)
     return weight.storedType;
@@ -31,114 +32,249 @@ static DType chooseElementType(const Weight &weight, DType activationType) {
 
 static void declareWeight(ImplicitLocOpBuilder &b, const Weight &weight,
                           DType activationType) {
-  Type element = getFloatType(b, chooseElementType(weight, activationType));
-  IntegerAttr part, numParts;
+  Type element =
+      weight.role == Role::Table
+          ? b.getI32Type()
+          : getFloatType(b, chooseElementType(weight, activationType));
+  WeightOp op =
+      createWeight(b, b.getLoc(), weight.symbol,
+                   RankedTensorType::get(weight.shape, element), weight.source);
   if (weight.numParts > 1) {
-    part = b.getI64IntegerAttr(weight.part);
-    numParts = b.getI64IntegerAttr(weight.numParts);
+    op.setPart(weight.part);
+    op.setParts(weight.numParts);
   }
-  WeightOp::create(b, b.getStringAttr(weight.symbol),
-                   TypeAttr::get(RankedTensorType::get(weight.shape, element)),
-                   b.getStringAttr(weight.source), part, numParts, ShardAttr());
+  op.setTransposed(weight.isTransposed);
+  op.setInterleaved(weight.isInterleaved);
 }
 
 namespace {
 
+/// What a layer holds follows from the weights that have been declared.
 class LayerBuilder {
 public:
-  LayerBuilder(ImplicitLocOpBuilder &b, const Settings &settings, Type element)
-      : b(b), settings(settings), element(element) {}
+  LayerBuilder(ImplicitLocOpBuilder &b, ModuleOp module,
+               const Settings &settings, Type element)
+      : b(b), symbols(module), settings(settings), element(element) {}
 
-  void buildFunction() {
-    Type type = getTokens(settings.hiddenSize);
-    auto function =
-        func::FuncOp::create(b, "layer", b.getFunctionType(type, type));
-    b.setInsertionPointToStart(function.addEntryBlock());
-    Value tokens = function.getArgument(0);
-    Value result = buildRoutedExperts(tokens);
-    if (settings.sharedWidth > 0)
-      result =
-          buildMap(result, buildSharedExpert(tokens), [&](Value x, Value y) {
-            return arith::AddFOp::create(b, x, y);
-          });
-    func::ReturnOp::create(b, result);
-  }
+  void buildFunction();
 
 private:
-  Type getTokens(int64_t width) const {
-    return RankedTensorType::get({ShapedType::kDynamic, width}, element);
+  /// A product, and what is still to be added to it.
+  struct Projection {
+    Value product;
+    Value bias;
+  };
+  /// Gives the element of an input of the map under construction.
+  using Read = function_ref<Value(Value)>;
+
+  FlatSymbolRefAttr find(const Twine &name) {
+    auto weight = symbols.lookup<WeightOp>(name.str());
+    return weight ? FlatSymbolRefAttr::get(weight) : nullptr;
+  }
+  /// Rows if there is a `plan`.
+  Type getType(int64_t width, Type of, Value plan = {}) {
+    if (plan)
+      return b.getType<RowsType>(settings.numExperts, width, of);
+    return RankedTensorType::get({ShapedType::kDynamic, width}, of);
   }
 
-  Type getRows(int64_t width) const {
-    return RowsType::get(b.getContext(), settings.numExperts, width, element);
-  }
-
-  Value buildMap(Value x, Value y, function_ref<Value(Value, Value)> body) {
-    auto map = MapOp::create(b, x.getType(), ValueRange{x, y});
-    OpBuilder::InsertionGuard guard(b);
-    Block *block = b.createBlock(&map.getBody());
-    Value first = block->addArgument(b.getF32Type(), b.getLoc());
-    Value second = block->addArgument(b.getF32Type(), b.getLoc());
-    YieldOp::create(b, body(first, second));
-    return map;
-  }
-
-  Value buildGating(Value gate, Value up) {
-    return buildMap(gate, up, [&](Value g, Value u) {
-      return arith::MulFOp::create(b, settings.activation->build(b, g), u);
-    });
-  }
-
-  RouteOp buildRouting(Value tokens) {
-    const Family &family = *settings.family;
-    auto type = RankedTensorType::get(
-        {ShapedType::kDynamic, settings.numExperts}, b.getF32Type());
-    Value logits = LinearOp::create(b, type, tokens, "router");
-    FlatSymbolRefAttr bias;
-    if (!family.tensors.correction.empty())
-      bias = FlatSymbolRefAttr::get(b.getContext(), "correction");
-    GroupsAttr groups;
-    if (settings.groups)
-      groups =
-          GroupsAttr::get(b.getContext(), settings.groups->count,
-                          settings.groups->keep, family.routing.groupScore);
-    FloatAttr scale;
-    if (settings.scale != 1)
-      scale = b.getF32FloatAttr(settings.scale);
-    return RouteOp::create(b, family.routing.scoring, logits, settings.topK,
-                           bias, groups, settings.normalize, scale);
-  }
-
-  Value buildRoutedExperts(Value tokens) {
-    Type outer = getRows(settings.hiddenSize);
-    Type inner = getRows(settings.expertWidth);
-    RouteOp route = buildRouting(tokens);
-    auto dispatch = DispatchOp::create(b, outer, b.getType<PlanType>(), tokens,
-                                       route.getIds());
-    Value rows = dispatch.getRows();
-    Value plan = dispatch.getPlan();
-    Value gate = ExpertGemmOp::create(b, inner, rows, "gate", plan);
-    Value up = ExpertGemmOp::create(b, inner, rows, "up", plan);
-    Value down =
-        ExpertGemmOp::create(b, outer, buildGating(gate, up), "down", plan);
-    return CombineOp::create(b, tokens.getType(), down, route.getWeights(),
-                             plan);
-  }
-
-  Value buildSharedExpert(Value tokens) {
-    Type inner = getTokens(settings.sharedWidth);
-    Value gate = LinearOp::create(b, inner, tokens, "shared_gate");
-    Value up = LinearOp::create(b, inner, tokens, "shared_up");
-    return LinearOp::create(b, tokens.getType(), buildGating(gate, up),
-                            "shared_down");
-  }
+  Value buildMap(Type type, function_ref<Value(Read)> body);
+  Value broadcast(const Twine &name, int64_t width, Value plan = {});
+  Projection project(const Twine &name, Value input, Value plan = {},
+                     Type result = {});
+  Value readSum(Read read, const Projection &projection, Value factor = {});
+  Value finish(const Projection &projection);
+  Value normalise(StringRef scales, double factor);
+  Projection buildMlp(const Twine &prefix, Value input, Value plan = {},
+                      Value inputWeights = {});
+  RouteOp buildRouting(Value inputIds);
+  Projection buildRoutedExperts(RouteOp route);
 
   ImplicitLocOpBuilder &b;
+  SymbolTable symbols;
   const Settings &settings;
   Type element;
+  Value tokens;
+  Value meanSquare;
 };
 
 } // namespace
+
+Value LayerBuilder::buildMap(Type type, function_ref<Value(Read)> body) {
+  auto map = MapOp::create(b, type, ValueRange());
+  OpBuilder::InsertionGuard guard(b);
+  Block *block = b.createBlock(&map.getBody());
+  auto read = [&](Value input) -> Value {
+    auto found = llvm::find(map.getInputs(), input);
+    if (found != map.getInputs().end())
+      return block->getArgument(found - map.getInputs().begin());
+    map.getInputsMutable().append(input);
+    return block->addArgument(b.getF32Type(), b.getLoc());
+  };
+  YieldOp::create(b, body(read));
+  return map;
+}
+
+/// Null if there is no such weight.
+Value LayerBuilder::broadcast(const Twine &name, int64_t width, Value plan) {
+  FlatSymbolRefAttr weight = find(name);
+  if (!weight)
+    return {};
+  return BroadcastOp::create(b, getType(width, b.getF32Type(), plan), weight,
+                             plan ? plan : tokens);
+}
+
+LayerBuilder::Projection LayerBuilder::project(const Twine &name, Value input,
+                                               Value plan, Type result) {
+  auto shape = cast<ShapedType>(symbols.lookup<WeightOp>(name.str()).getType())
+                   .getShape();
+  int64_t width = shape[shape.size() - 2];
+  Type type = getType(width, result ? result : element, plan);
+  Value product =
+      plan ? ExpertGemmOp::create(b, type, input, find(name), plan).getResult()
+           : Value(LinearOp::create(b, type, input, find(name)));
+  return {product, broadcast(name + "_bias", width, plan)};
+}
+
+Value LayerBuilder::readSum(Read read, const Projection &projection,
+                            Value factor) {
+  Value value = read(projection.product);
+  if (factor)
+    value = arith::MulFOp::create(b, value, read(factor));
+  if (projection.bias)
+    value = arith::AddFOp::create(b, value, read(projection.bias));
+  return value;
+}
+
+Value LayerBuilder::finish(const Projection &projection) {
+  if (!projection.bias)
+    return projection.product;
+  return buildMap(projection.product.getType(),
+                  [&](Read read) { return readSum(read, projection); });
+}
+
+/// The tokens themselves, unless the layer has the weight `scales`.
+Value LayerBuilder::normalise(StringRef scales, double factor) {
+  Value weights = broadcast(scales, settings.hiddenSize);
+  if (!weights)
+    return tokens;
+  if (!meanSquare)
+    meanSquare = MeanSquareOp::create(b, getType(1, b.getF32Type()), tokens);
+  return buildMap(tokens.getType(), [&](Read read) {
+    Value value = read(tokens);
+    Value inverse = math::RsqrtOp::create(
+        b, plus(b, read(meanSquare), settings.normEpsilon));
+    value = arith::MulFOp::create(b, value, times(b, inverse, factor));
+    return arith::MulFOp::create(b, value, read(weights));
+  });
+}
+
+/// A product is linear, so a weight on its input can follow it, and costs no
+/// copy of the rows there.
+LayerBuilder::Projection LayerBuilder::buildMlp(const Twine &prefix,
+                                                Value input, Value plan,
+                                                Value inputWeights) {
+  std::optional<Projection> gate;
+  if (find(prefix + "gate"))
+    gate = project(prefix + "gate", input, plan);
+  Projection up = project(prefix + "up", input, plan);
+  Value hidden = buildMap(up.product.getType(), [&](Read read) -> Value {
+    if (!gate)
+      return settings.activation->build(b, readSum(read, up, inputWeights));
+    Value g = readSum(read, *gate, inputWeights);
+    Value u = readSum(read, up, inputWeights);
+    if (std::isfinite(settings.limit)) {
+      Value limit = constant(b, settings.limit);
+      g = arith::MinimumFOp::create(b, g, limit);
+      u = arith::MinimumFOp::create(b, u, limit);
+      u = arith::MaximumFOp::create(b, u, constant(b, -settings.limit));
+    }
+    if (double offset = settings.family->experts.upOffset; offset != 0)
+      u = plus(b, u, offset);
+    return arith::MulFOp::create(b, settings.activation->build(b, g), u);
+  });
+  return project(prefix + "down", hidden, plan);
+}
+
+RouteOp LayerBuilder::buildRouting(Value inputIds) {
+  Value input = normalise("router_norm", 1 / std::sqrt(settings.hiddenSize));
+  Value logits = finish(project("router", input, {}, b.getF32Type()));
+  Value given;
+  if (inputIds)
+    given = LookupOp::create(b, getType(settings.topK, b.getI32Type()),
+                             inputIds, find("hash_table"));
+  GroupsAttr groups;
+  if (settings.groups)
+    groups = GroupsAttr::get(b.getContext(), settings.groups->count,
+                             settings.groups->keep,
+                             settings.family->routing.groupScore);
+  auto optional = [&](bool isPresent, float value) {
+    return isPresent ? b.getF32FloatAttr(value) : FloatAttr();
+  };
+  return RouteOp::create(
+      b, settings.scoring, logits, settings.topK, find("correction"), groups,
+      settings.normalize, optional(settings.scale != 1, settings.scale), given,
+      optional(settings.floor > 0, settings.floor),
+      optional(settings.scoring == Scoring::SparseMixer, 2 * settings.jitter),
+      find("expert_scale"));
+}
+
+LayerBuilder::Projection LayerBuilder::buildRoutedExperts(RouteOp route) {
+  Value input = normalise("expert_norm", 1);
+  if (find("to_latent"))
+    input = finish(project("to_latent", input));
+  Type rows = b.getType<RowsType>(settings.numExperts,
+                                  getWidth(input.getType()), element);
+  auto dispatch =
+      DispatchOp::create(b, rows, b.getType<PlanType>(), input, route.getIds());
+  Value plan = dispatch.getPlan();
+  Value weights = route.getWeights();
+  Value inputWeights;
+  if (settings.family->routing.weighsInput)
+    inputWeights = SpreadOp::create(b, getType(1, b.getF32Type(), plan),
+                                    std::exchange(weights, Value()), plan);
+  Value outputs = finish(buildMlp("", dispatch.getRows(), plan, inputWeights));
+  Value sum = CombineOp::create(b, input.getType(), outputs, weights, plan);
+  return find("from_latent") ? project("from_latent", sum)
+                             : Projection{sum, {}};
+}
+
+void LayerBuilder::buildFunction() {
+  Type type = getType(settings.hiddenSize, element);
+  SmallVector<Type> arguments{type};
+  if (find("hash_table"))
+    arguments.push_back(getType(1, b.getI32Type()));
+  auto function =
+      func::FuncOp::create(b, "layer", b.getFunctionType(arguments, type));
+  b.setInsertionPointToStart(function.addEntryBlock());
+  tokens = function.getArgument(0);
+  Value inputIds;
+  if (arguments.size() > 1) {
+    function.setArgAttr(1, kNameAttrName, b.getStringAttr("input_ids"));
+    inputIds = function.getArgument(1);
+  }
+
+  Projection routed = buildRoutedExperts(buildRouting(inputIds));
+  if (!find("shared_up")) {
+    func::ReturnOp::create(b, finish(routed));
+    return;
+  }
+  Projection shared = buildMlp("shared_", tokens);
+  Value logit;
+  if (find("shared_switch"))
+    logit = project("shared_switch", tokens, {}, b.getF32Type()).product;
+  Value result = buildMap(type, [&](Read read) {
+    Value first = readSum(read, routed);
+    Value second = readSum(read, shared);
+    if (logit) {
+      Value power =
+          math::ExpOp::create(b, arith::NegFOp::create(b, read(logit)));
+      second = arith::DivFOp::create(b, second, plus(b, power, 1));
+    }
+    return arith::AddFOp::create(b, first, second);
+  });
+  func::ReturnOp::create(b, result);
+}
 
 OwningOpRef<ModuleOp> importer::buildModule(Location loc,
                                             const Settings &settings,
@@ -151,6 +287,7 @@ OwningOpRef<ModuleOp> importer::buildModule(Location loc,
       .setAttr(*module, b.getI64IntegerAttr(kIrVersion));
   for (const Weight &weight : weights)
     declareWeight(b, weight, activationType);
-  LayerBuilder(b, settings, getFloatType(b, activationType)).buildFunction();
+  LayerBuilder(b, *module, settings, getFloatType(b, activationType))
+      .buildFunction();
   return module;
 }

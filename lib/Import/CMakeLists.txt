@@ -5,6 +5,7 @@ moe_add_library(MoeImport
     Config.cpp
     Families.cpp
     Import.cpp
-    Settings.cpp
+    Layers.cpp
+  Settings.cpp
     Weights.cpp
   LINK MoeDialect MoeRuntimeHost)

@@ -29,6 +29,11 @@ static const char *findMismatch(const Json &value) {
     return value.is_number() ? nullptr : "a number";
   else if constexpr (std::is_same_v<T, std::string>)
     return value.is_string() ? nullptr : "a string";
+  else if constexpr (std::is_same_v<T, StringList>)
+    return value.is_array() && std::all_of(value.begin(), value.end(),
+                                           std::mem_fn(&Json::is_string))
+               ? nullptr
+               : "a list of strings";
   else
     return value.is_array() &&
                    std::all_of(value.begin(), value.end(), isInteger)
@@ -41,7 +46,36 @@ Result<Config> Config::read(const std::string &path) {
   if (!values.is_object())
     return moert::fail(path, ": expected an object, found ",
                        describeJson(values));
-  return Config(path, std::make_shared<const Json>(std::move(values)));
+  StringList types;
+  auto noteType = [&](const Json &level) {
+    if (Json type = level.value("model_type", Json()); type.is_string())
+      types.push_back(type);
+  };
+  noteType(values);
+  if (Json text = values.value("text_config", Json()); text.is_object()) {
+    noteType(text);
+    for (const auto &[name, value] : text.items())
+      if (!value.is_null() || !values.contains(name))
+        values[name] = value;
+  }
+  Config config(path, std::make_shared<const Json>(std::move(values)));
+  config.modelTypes = std::move(types);
+  return config;
+}
+
+/// `value`, or its entry for `layer` if it is a list that has one.
+static const Json &getForLayer(const Json &value, size_t layer) {
+  return value.is_array() && layer < value.size() ? value[layer] : value;
+}
+
+moert::Status Config::check(const Pin &pin) const {
+  if (!has(pin.name))
+    return {};
+  const Json &value = getForLayer((*values)[pin.name], layer);
+  if (value == Json::parse(pin.value))
+    return {};
+  return fail("unsupported '", pin.name, "' ", describeJson(value), "; ",
+              modelTypes[0], " needs ", pin.value);
 }
 
 bool Config::has(const std::string &name) const {
@@ -63,11 +97,12 @@ Result<T> Config::get(const Key<T> &key) const {
     auto found = values->find(name);
     if (found == values->end())
       continue;
+    const Json &own = key.isPerLayer ? getForLayer(*found, layer) : *found;
     if (!value || value->is_null())
-      value = &*found;
-    else if (!found->is_null() && *found != *value)
+      value = &own;
+    else if (!own.is_null() && own != *value)
       return fail("expected ", quote(key), " (", describeJson(*value),
-                  ") and its alias '", name, "' (", describeJson(*found),
+                  ") and its alias '", name, "' (", describeJson(own),
                   ") to be equal");
   }
   if (!value && key.fallback)
@@ -76,6 +111,14 @@ Result<T> Config::get(const Key<T> &key) const {
     return fail("the key ", quote(key), " is missing");
   if (value->is_null() && key.ifNull)
     return *key.ifNull;
+  if constexpr (std::is_same_v<T, StringList>) {
+    if (value->is_string()) {
+      StringList characters;
+      for (char character : value->get<std::string>())
+        characters.emplace_back(1, character);
+      return characters;
+    }
+  }
   if (const char *expected = findMismatch<T>(*value))
     return fail("expected ", quote(key), " to be ", expected, ", found ",
                 describeJson(*value));
@@ -86,6 +129,7 @@ template Result<bool> Config::get(const Key<bool> &) const;
 template Result<int64_t> Config::get(const Key<int64_t> &) const;
 template Result<double> Config::get(const Key<double> &) const;
 template Result<std::string> Config::get(const Key<std::string> &) const;
+template Result<StringList> Config::get(const Key<StringList> &) const;
 template Result<IntegerList> Config::get(const Key<IntegerList> &) const;
 
 Result<int64_t> Config::get(const Key<int64_t> &key, int64_t least,

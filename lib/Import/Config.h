@@ -21,19 +21,30 @@ struct Key {
   std::optional<T> fallback = std::nullopt;
   /// Its value when `null`; without one, `null` is refused.
   std::optional<T> ifNull = std::nullopt;
+  /// Whether it may be a list with a value for each layer.
+  bool isPerLayer = false;
+};
+
+/// A key that is refused unless it is absent, null or has this value, in JSON.
+struct Pin {
+  std::string name;
+  std::string value;
 };
 
 using IntegerList = std::vector<int64_t>;
+/// A string stands for the list of its characters.
+using StringList = std::vector<std::string>;
 
 /// The settings of one model. Every error names the file and the key.
 class Config {
 public:
+  /// The keys of a multimodal model's `text_config` replace the outer ones.
   static moert::Result<Config> read(const std::string &path);
 
   /// Whether `name` is present and not `null`.
   bool has(const std::string &name) const;
 
-  /// `T` is bool, int64_t, double, std::string or IntegerList. Spellings that
+  /// `T` is bool, int64_t, double, std::string or a list. Spellings that
   /// disagree are refused.
   template <typename T>
   moert::Result<T> get(const Key<T> &key) const;
@@ -41,6 +52,13 @@ public:
   /// Refuses a value outside `[least, most]`.
   moert::Result<int64_t> get(const Key<int64_t> &key, int64_t least,
                              int64_t most) const;
+
+  moert::Status check(const Pin &pin) const;
+
+  /// The `model_type`s that it names, the outermost first.
+  StringList modelTypes;
+  /// What keys with a value for each layer are read for.
+  int64_t layer = 0;
 
   /// The spelling of `key` that the file uses, in quotes.
   template <typename T>

@@ -1,69 +1,123 @@
 //===- Families.h - What differs between model families ---------*- C++ -*-===//
 
-#ifndef MOE_IMPORT_FAMILIES_H
-#define MOE_IMPORT_FAMILIES_H
+#ifndef IMPORT_FAMILIES_H
+#define IMPORT_FAMILIES_H
 
 #include "Config.h"
 #include "MoeDialect/Moe/Moe.h"
 
+#include <cmath>
+
 namespace mlir::moe::importer {
 
-/// The tensor names of one gated MLP, or of one for each expert if they hold
-/// `{e}`. Where `gate` and `up` are one tensor, the gate's rows come first.
+/// Alternatives, the published one first. The checkpoint decides.
+using Names = std::vector<std::string>;
+
+/// The tensor names of one MLP, or of one for each expert if they hold `{e}`.
+/// Where `gate` and `up` are one tensor, the gate's rows come first, unless
+/// they are interleaved. A bias has its weight's name, with `.bias` for
+/// `.weight` or else with `_bias` added.
 struct MlpNames {
-  std::string gate, up, down;
+  /// Empty if the MLP is not gated.
+  std::string gate;
+  std::string up, down;
+  bool isTransposed = false;
+  bool isInterleaved = false;
 };
 
 /// Layer L is an MoE layer if it passes all of these.
 struct LayerRules {
-  /// L is at least this.
+  Key<bool> enabled{{}, true};
+  /// L is at least `first`, and at most `last` unless that is -1.
   Key<int64_t> first{{}, 0};
+  Key<int64_t> last{{}, -1};
   /// This divides L + `stepOffset`.
   Key<int64_t> step{{}, 1};
   int64_t stepOffset = 0;
   /// L is not among these.
   Key<IntegerList> dense{{}, IntegerList()};
+  /// If present, either of these replaces the rules above: the MoE layers, or
+  /// each layer's kind. Of several keys for kinds, the first present counts.
+  std::string listed;
+  Names kinds;
+  Names moeKinds;
+  /// Such layers take their experts from a table: by kind, or else the first.
+  std::string hashKind;
+  Key<int64_t> numHashLayers{{}, 0};
 };
 
 struct RoutingRules {
-  Scoring scoring = Scoring::Softmax;
-  Key<int64_t> topK;
+  /// `softmax`, `sigmoid`, `sqrtsoftplus` or `sparsemixer`.
+  Key<std::string> scoring{{}, "softmax"};
+  Key<int64_t> topK{{"num_experts_per_tok"}};
   Key<bool> normalize{{}, true};
+  /// Of the sum that normalises; 0 for none.
+  Key<double> floor{{}, 0.0};
+  /// Half of the margin of `sparsemixer`.
+  Key<double> jitter{{}, 0.0};
   Key<double> scale{{}, 1.0};
-  /// A count of 0 means that the experts are not grouped.
+  /// Experts are grouped if this is `group_limited_greedy`, and not if `greedy`
+  /// or if there are 0 groups.
+  Key<std::string> method{{}, "group_limited_greedy"};
   Key<int64_t> numGroups{{}, 0};
   Key<int64_t> numKeptGroups{{}, 0};
   GroupScore groupScore = GroupScore::Top2Sum;
+  /// Whether a weight multiplies its expert's input, and not its output.
+  bool weighsInput = false;
+};
+
+/// The hidden value is `act(min(gate, limit)) * (clamp(up, limit) + upOffset)`,
+/// or `act(up)` without a gate.
+struct ExpertRules {
+  Key<std::string> activation{{"hidden_act"}, "silu"};
+  Key<double> limit{{}, HUGE_VAL};
+  double upOffset = 0;
+  bool haveBiases = false;
+  /// The width that they work in, between two projections; 0 for none.
+  Key<int64_t> latentWidth{{}, 0};
+};
+
+struct SharedRules {
+  /// Its width is `width`, plus `count` times that of a routed expert.
+  Key<int64_t> count{{}, 0};
+  Key<int64_t> width{{}, 0};
+  /// Also for the latent projections.
+  Key<bool> hasBiases{{}, false};
 };
 
 /// A tensor's full name is a layer prefix, the layer's number and a dot, a
-/// block, and one of the other names. Of several alternatives the checkpoint
-/// decides; the first is the published one.
+/// block, and one of the other names. A family lacks those that are empty.
 struct TensorNames {
-  std::vector<std::string> layerPrefixes{"model.layers.", "layers."};
-  std::vector<std::string> blocks{"mlp."};
-  std::string router = "gate.weight";
-  /// Empty if the family has no correction bias.
-  std::string correction;
-  std::vector<MlpNames> expertLayouts;
-  MlpNames shared;
+  Names layerPrefixes{"model.layers.", "layers."};
+  Names blocks{"mlp."};
+  /// Within the block, a tensor with one of these prefixes must be used.
+  Names owned{""};
+  Names router{"gate.weight"};
+  Names routerBias, correction, expertScale, hashTable;
+  std::vector<MlpNames> experts, shared;
+  /// A row whose sigmoid multiplies the shared expert.
+  Names sharedGate;
+  Names toLatent, fromLatent;
+  /// With these the layer starts with an RMS norm. The router sees it times the
+  /// first and over the root of the width; the experts, times the second.
+  Names routerNorm, expertNorm;
 };
 
-/// One `model_type`. The fallbacks of its keys are those of transformers.
+/// The fallbacks of its keys are those of transformers.
 struct Family {
-  std::string modelType;
-  Key<int64_t> numLayers;
-  Key<int64_t> hiddenSize;
-  Key<int64_t> expertWidth;
-  Key<int64_t> numExperts;
-  /// The shared expert is this many times as wide as a routed one.
-  Key<int64_t> numSharedExperts{{}, 0};
-  Key<std::string> activation{{"hidden_act"}, "silu"};
-  /// Keys that must have their fallback value. Implementations disagree on
-  /// what any other means, so it is refused.
-  std::vector<Key<std::string>> pinned;
+  Names modelTypes;
+  Key<int64_t> numLayers{{"num_hidden_layers"}};
+  Key<int64_t> hiddenSize{{"hidden_size"}};
+  Key<int64_t> expertWidth{{"moe_intermediate_size"}};
+  Key<int64_t> numExperts{{"num_experts", "num_local_experts"}};
+  Key<int64_t> vocabulary{{}, 1};
+  Key<double> normEpsilon{{}, 0.0};
+  /// Implementations disagree on what any other value means.
+  std::vector<Pin> pins;
   LayerRules layers;
   RoutingRules routing;
+  ExpertRules experts;
+  SharedRules shared;
   TensorNames tensors;
 };
 
@@ -71,4 +125,4 @@ ArrayRef<Family> getFamilies();
 
 } // namespace mlir::moe::importer
 
-#endif // MOE_IMPORT_FAMILIES_H
+#endif // IMPORT_FAMILIES_H

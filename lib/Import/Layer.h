@@ -20,15 +20,24 @@ struct Groups {
 /// What the configuration says about one layer, checked for consistency.
 struct Settings {
   const Family *family = nullptr;
+  std::string modelType;
   const Activation *activation = nullptr;
   int64_t layer = 0;
   int64_t hiddenSize = 0;
   int64_t expertWidth = 0;
   int64_t numExperts = 0;
-  /// 0 without a shared expert.
+  /// Each is 0 if the layer has no such thing.
   int64_t sharedWidth = 0;
+  int64_t latentWidth = 0;
+  int64_t hashTableRows = 0;
+  bool hasDenseBiases = false;
+  float limit = 0;
+  float normEpsilon = 0;
+  Scoring scoring = Scoring::Softmax;
   int64_t topK = 0;
   bool normalize = false;
+  float floor = 0;
+  float jitter = 0;
   float scale = 1;
   std::optional<Groups> groups;
   std::optional<moert::DType> dtype;
@@ -38,7 +47,11 @@ struct Settings {
 moert::Result<Settings> readSettings(const Config &config,
                                      std::optional<int64_t> layer);
 
-enum class Role { Router, Correction, Projection };
+/// Sets the layer, and returns whether it is a hash layer.
+moert::Result<bool> chooseLayer(const Config &config, Settings &settings,
+                                std::optional<int64_t> layer);
+
+enum class Role { Router, Vector, Projection, Table };
 
 /// The makings of a `moe.weight`.
 struct Weight {
@@ -48,6 +61,8 @@ struct Weight {
   std::string source;
   int64_t part = 0;
   int64_t numParts = 1;
+  bool isTransposed = false;
+  bool isInterleaved = false;
   /// The narrowest type, up to f32, that holds all of its stored values.
   moert::DType storedType = moert::DType::BF16;
 };

@@ -14,8 +14,6 @@ using moert::DType;
 using moert::Result;
 using moert::Status;
 
-static constexpr int64_t kMaxLayers = 1 << 16;
-
 /// Finds the entry of `table` whose `name` is the value of `key`.
 template <typename Entry, typename Name>
 static Result<const Entry *> lookUp(const Config &config,
@@ -32,18 +30,35 @@ static Result<const Entry *> lookUp(const Config &config,
                      "\"; expected one of ", llvm::join(known, ", "));
 }
 
-static Status refuseUnsupported(const Config &config, const Family &family) {
-  if (config.has("quantization_config"))
-    return config.fail("'quantization_config' is set, but quantised weights "
-                       "are not supported; use a bf16, f16 or f32 model");
-  for (const Key<std::string> &key : family.pinned) {
-    MOE_ASSIGN(std::string value, config.get(key));
-    if (value != *key.fallback)
-      return config.fail("unsupported ", config.quote(key), " \"", value,
-                         "\"; ", family.modelType, " needs \"", *key.fallback,
-                         "\"");
+static Status findFamily(const Config &config, Settings &settings) {
+  MOE_TRY(config.get(Key<std::string>{{"model_type"}}));
+  // A multimodal model of any type may hold a text model that we know.
+  for (const std::string &type : config.modelTypes) {
+    for (const Family &family : getFamilies()) {
+      if (!llvm::is_contained(family.modelTypes, type))
+        continue;
+      settings.family = &family;
+      settings.modelType = type;
+      return {};
+    }
   }
-  return {};
+  Names known;
+  for (const Family &family : getFamilies())
+    llvm::append_range(known, family.modelTypes);
+  llvm::sort(known);
+  return config.fail("unsupported 'model_type' \"", config.modelTypes[0],
+                     "\"; expected one of ", llvm::join(known, ", "));
+}
+
+static Result<float> readFloat(const Config &config, const Key<double> &key,
+                               double least) {
+  MOE_ASSIGN(double value, config.get(key));
+  if (!key.names.empty() &&
+      !(value >= least && value <= std::numeric_limits<float>::max()))
+    return config.fail("expected ", config.quote(key), " to be finite in f32",
+                       least == 0 ? " and not negative" : "", ", found ",
+                       value);
+  return static_cast<float>(value);
 }
 
 static Result<std::optional<DType>> readDType(const Config &config) {
@@ -65,56 +80,6 @@ static Result<std::optional<DType>> readDType(const Config &config) {
   return spelling->type;
 }
 
-/// Writes increasing numbers with their runs shortened: `1, 3-60`.
-static std::string formatRuns(ArrayRef<int64_t> numbers) {
-  constexpr size_t kMaxRuns = 12;
-  SmallVector<std::string> runs;
-  while (!numbers.empty() && runs.size() < kMaxRuns) {
-    size_t length = 1;
-    while (length < numbers.size() &&
-           numbers[length] == numbers[length - 1] + 1)
-      ++length;
-    runs.push_back(std::to_string(numbers.front()));
-    if (length > 1)
-      runs.back() += "-" + std::to_string(numbers[length - 1]);
-    numbers = numbers.drop_front(length);
-  }
-  return llvm::join(runs, ", ") + (numbers.empty() ? "" : ", ...");
-}
-
-static Result<IntegerList> listMoeLayers(const Config &config,
-                                         const LayerRules &rules,
-                                         int64_t numLayers) {
-  MOE_ASSIGN(int64_t first, config.get(rules.first, 0, kMaxLayers));
-  MOE_ASSIGN(int64_t step, config.get(rules.step, 1, kMaxLayers));
-  MOE_ASSIGN(IntegerList dense, config.get(rules.dense));
-  llvm::sort(dense);
-  IntegerList layers;
-  for (int64_t layer = first; layer < numLayers; ++layer)
-    if ((layer + rules.stepOffset) % step == 0 &&
-        !llvm::binary_search(dense, layer))
-      layers.push_back(layer);
-  return layers;
-}
-
-static Result<int64_t> chooseLayer(const Config &config, const Family &family,
-                                   std::optional<int64_t> layer) {
-  MOE_ASSIGN(int64_t numLayers, config.get(family.numLayers, 1, kMaxLayers));
-  if (layer && (*layer < 0 || *layer >= numLayers))
-    return config.fail(
-        "layer ", *layer, " is out of range: ", config.quote(family.numLayers),
-        " is ", numLayers, ", so the last layer is ", numLayers - 1);
-  MOE_ASSIGN(IntegerList layers,
-             listMoeLayers(config, family.layers, numLayers));
-  if (layers.empty())
-    return config.fail("the model has no MoE layer: all ", numLayers,
-                       " layers are dense");
-  if (layer && !llvm::is_contained(layers, *layer))
-    return config.fail("layer ", *layer, " is dense; the MoE layers are ",
-                       formatRuns(layers));
-  return layer.value_or(layers.front());
-}
-
 static Status readSizes(const Config &config, Settings &settings) {
   const Family &family = *settings.family;
   MOE_ASSIGN(settings.hiddenSize, config.get(family.hiddenSize, 1, kMaxWidth));
@@ -122,14 +87,31 @@ static Status readSizes(const Config &config, Settings &settings) {
   MOE_ASSIGN(settings.numExperts,
              config.get(family.numExperts, 1, kMaxExperts));
   MOE_ASSIGN(int64_t numShared,
-             config.get(family.numSharedExperts, 0, kMaxWidth / width));
+             config.get(family.shared.count, 0, kMaxWidth / width));
+  MOE_ASSIGN(int64_t sharedWidth,
+             config.get(family.shared.width, 0, kMaxWidth));
   settings.expertWidth = width;
-  settings.sharedWidth = numShared * width;
+  settings.sharedWidth = sharedWidth + numShared * width;
+  MOE_ASSIGN(settings.latentWidth,
+             config.get(family.experts.latentWidth, 0, kMaxWidth));
+  MOE_ASSIGN(settings.hasDenseBiases, config.get(family.shared.hasBiases));
+  MOE_ASSIGN(settings.limit, readFloat(config, family.experts.limit, 0));
+  MOE_ASSIGN(settings.normEpsilon, readFloat(config, family.normEpsilon, 0));
   return {};
 }
 
 static Status readGroups(const Config &config, Settings &settings) {
   const RoutingRules &rules = settings.family->routing;
+  struct Method {
+    StringRef name;
+    bool hasGroups;
+  };
+  static constexpr Method kMethods[] = {{"greedy", false},
+                                        {"group_limited_greedy", true}};
+  MOE_ASSIGN(const Method *method,
+             lookUp(config, rules.method, ArrayRef(kMethods), &Method::name));
+  if (!method->hasGroups)
+    return {};
   MOE_ASSIGN(int64_t count, config.get(rules.numGroups));
   if (count == 0 && llvm::none_of(rules.numGroups.names,
                                   [&](auto &name) { return config.has(name); }))
@@ -170,25 +152,49 @@ static Status readRouting(const Config &config, Settings &settings) {
                        config.quote(settings.family->numExperts), " (",
                        settings.numExperts, ")");
   MOE_ASSIGN(settings.normalize, config.get(rules.normalize));
-  MOE_ASSIGN(double scale, config.get(rules.scale));
-  if (!(std::abs(scale) <= std::numeric_limits<float>::max()))
-    return config.fail("expected ", config.quote(rules.scale),
-                       " to be finite in f32, found ", scale);
-  settings.scale = static_cast<float>(scale);
+  struct Function {
+    StringRef name;
+    Scoring scoring;
+  };
+  static constexpr Function kFunctions[] = {
+      {"softmax", Scoring::Softmax},
+      {"sigmoid", Scoring::Sigmoid},
+      {"sqrtsoftplus", Scoring::SqrtSoftplus},
+      {"sparsemixer", Scoring::SparseMixer}};
+  // Phi's rule is no function that a configuration could name.
+  MOE_ASSIGN(
+      const Function *function,
+      lookUp(config, rules.scoring,
+             ArrayRef(kFunctions).drop_back(!rules.scoring.names.empty()),
+             &Function::name));
+  settings.scoring = function->scoring;
+  MOE_ASSIGN(settings.scale, readFloat(config, rules.scale,
+                                       std::numeric_limits<float>::lowest()));
+  MOE_ASSIGN(settings.floor, readFloat(config, rules.floor, 0));
+  MOE_ASSIGN(settings.jitter, readFloat(config, rules.jitter, 0));
   return readGroups(config, settings);
 }
 
-Result<Settings> importer::readSettings(const Config &config,
+Result<Settings> importer::readSettings(const Config &given,
                                         std::optional<int64_t> layer) {
+  Config config = given;
   Settings settings;
-  MOE_ASSIGN(settings.family, lookUp(config, {{"model_type"}}, getFamilies(),
-                                     &Family::modelType));
+  MOE_TRY(findFamily(config, settings));
   const Family &family = *settings.family;
-  MOE_TRY(refuseUnsupported(config, family));
-  MOE_ASSIGN(settings.layer, chooseLayer(config, family, layer));
+  if (config.has("quantization_config"))
+    return config.fail("'quantization_config' is set, but quantised weights "
+                       "are not supported; use a bf16, f16 or f32 model");
+  MOE_ASSIGN(bool isHashed, chooseLayer(config, settings, layer));
+  config.layer = settings.layer;
+  for (const Pin &pin : family.pins)
+    MOE_TRY(config.check(pin));
+  if (isHashed) {
+    MOE_ASSIGN(settings.hashTableRows,
+               config.get(family.vocabulary, 1, kMaxWidth));
+  }
   MOE_TRY(readSizes(config, settings));
   MOE_TRY(readRouting(config, settings));
-  MOE_ASSIGN(settings.activation, lookUp(config, family.activation,
+  MOE_ASSIGN(settings.activation, lookUp(config, family.experts.activation,
                                          getActivations(), &Activation::name));
   MOE_ASSIGN(settings.dtype, readDType(config));
   return settings;

@@ -16,37 +16,124 @@ using Weights = std::vector<Weight>;
 
 static constexpr llvm::StringLiteral kExpertMark = "{e}";
 
-/// Adds the three projections of an MLP whose gate has the shape `inward`.
-static void addMlp(Weights &weights, const std::string &symbolPrefix,
-                   const std::string &block, const MlpNames &names,
-                   const Shape &inward) {
+static std::vector<std::string> getTensorNames(const Weight &weight) {
+  size_t mark = weight.source.find(kExpertMark);
+  if (mark == std::string::npos)
+    return {weight.source};
+  std::vector<std::string> names(weight.shape.front(), weight.source);
+  for (auto [expert, name] : llvm::enumerate(names))
+    name.replace(mark, kExpertMark.size(), std::to_string(expert));
+  return names;
+}
+
+static int64_t countFound(const Weights &weights,
+                          const Checkpoint *checkpoint) {
+  int64_t count = 0;
+  for (const Weight &weight : weights)
+    for (const std::string &name : getTensorNames(weight))
+      count += checkpoint && checkpoint->contains(name);
+  return count;
+}
+
+/// Adds a projection, and after it any bias.
+static void addProjection(Weights &weights, Weight weight, bool hasBias) {
+  weights.push_back(weight);
+  if (!hasBias)
+    return;
+  StringRef stem = weight.source;
+  bool isModule = stem.consume_back("weight");
+  weight.source = (stem + (isModule ? "bias" : "_bias")).str();
+  weight.symbol += "_bias";
+  weight.role = Role::Vector;
+  weight.isTransposed = false;
+  weight.shape.back() = 1;
+  weight.shape.resize(weight.shape.size() == 3 ? 3 : 1);
+  weights.push_back(weight);
+}
+
+/// The projections of an MLP whose `up` has the shape `inward`.
+static Weights listMlp(const std::string &symbolPrefix,
+                       const std::string &block, const MlpNames &names,
+                       const Shape &inward, bool hasBiases) {
   Shape outward = inward;
   std::swap(outward.back(), outward[outward.size() - 2]);
   int64_t numParts = names.gate == names.up ? 2 : 1;
-  weights.push_back({symbolPrefix + "gate", Role::Projection, inward,
-                     block + names.gate, 0, numParts});
-  weights.push_back({symbolPrefix + "up", Role::Projection, inward,
-                     block + names.up, numParts - 1, numParts});
-  weights.push_back(
-      {symbolPrefix + "down", Role::Projection, outward, block + names.down});
+  Weights weights;
+  auto add = [&](const char *symbol, const std::string &name,
+                 const Shape &shape, int64_t part, int64_t parts) {
+    addProjection(weights,
+                  {symbolPrefix + symbol, Role::Projection, shape, block + name,
+                   part, parts, names.isTransposed,
+                   names.isInterleaved && parts > 1},
+                  hasBiases);
+  };
+  if (!names.gate.empty())
+    add("gate", names.gate, inward, 0, numParts);
+  add("up", names.up, inward, numParts - 1, numParts);
+  add("down", names.down, outward, 0, 1);
+  return weights;
 }
 
-static Weights listWeights(const Settings &settings, const std::string &block,
-                           const MlpNames &experts) {
-  const TensorNames &names = settings.family->tensors;
-  int64_t numExperts = settings.numExperts;
-  int64_t hidden = settings.hiddenSize;
+/// Of alternative names, takes those that match the most tensors, so that an
+/// error in a damaged checkpoint is about the layout that it was meant to have.
+/// Shapes play no part, since different layouts can have the same ones.
+template <typename Range, typename List>
+static Weights listBest(const Range &alternatives, const Checkpoint *checkpoint,
+                        List list) {
+  Weights best;
+  for (const auto &alternative : alternatives)
+    if (Weights weights = list(alternative);
+        best.empty() ||
+        countFound(weights, checkpoint) > countFound(best, checkpoint))
+      best = std::move(weights);
+  return best;
+}
+
+static Weights listWeights(const Settings &s, const std::string &block,
+                           const Checkpoint *checkpoint) {
+  const TensorNames &names = s.family->tensors;
   Weights weights;
-  weights.push_back(
-      {"router", Role::Router, {numExperts, hidden}, block + names.router});
-  if (!names.correction.empty())
-    weights.push_back({"correction", Role::Correction, Shape{numExperts},
-                       block + names.correction});
-  addMlp(weights, "", block, experts,
-         {numExperts, settings.expertWidth, hidden});
-  if (settings.sharedWidth > 0)
-    addMlp(weights, "shared_", block, names.shared,
-           {settings.sharedWidth, hidden});
+  auto add = [&](const char *symbol, Role role, const Shape &shape,
+                 const Names &alternatives, bool hasBias = false) {
+    llvm::append_range(
+        weights,
+        listBest(alternatives, checkpoint, [&](const std::string &name) {
+          Weights own;
+          addProjection(own, {symbol, role, shape, block + name}, hasBias);
+          return own;
+        }));
+  };
+  auto addMlp = [&](const char *prefix, ArrayRef<MlpNames> alternatives,
+                    const Shape &inward, bool hasBiases) {
+    llvm::append_range(
+        weights, listBest(alternatives, checkpoint, [&](const MlpNames &mlp) {
+          return listMlp(prefix, block, mlp, inward, hasBiases);
+        }));
+  };
+  add("router", Role::Router, {s.numExperts, s.hiddenSize}, names.router);
+  add("router_bias", Role::Vector, {s.numExperts}, names.routerBias);
+  add("router_norm", Role::Vector, {s.hiddenSize}, names.routerNorm);
+  if (s.hashTableRows > 0)
+    add("hash_table", Role::Table, {s.hashTableRows, s.topK}, names.hashTable);
+  else
+    add("correction", Role::Vector, {s.numExperts}, names.correction);
+  add("expert_scale", Role::Vector, {s.numExperts}, names.expertScale);
+  add("expert_norm", Role::Vector, {s.hiddenSize}, names.expertNorm);
+  addMlp("", names.experts,
+         {s.numExperts, s.expertWidth,
+          s.latentWidth ? s.latentWidth : s.hiddenSize},
+         s.family->experts.haveBiases);
+  if (s.latentWidth > 0) {
+    add("to_latent", Role::Projection, {s.latentWidth, s.hiddenSize},
+        names.toLatent, s.hasDenseBiases);
+    add("from_latent", Role::Projection, {s.hiddenSize, s.latentWidth},
+        names.fromLatent, s.hasDenseBiases);
+  }
+  if (s.sharedWidth > 0) {
+    addMlp("shared_", names.shared, {s.sharedWidth, s.hiddenSize},
+           s.hasDenseBiases);
+    add("shared_switch", Role::Projection, {1, s.hiddenSize}, names.sharedGate);
+  }
   return weights;
 }
 
@@ -59,52 +146,15 @@ static std::vector<std::string> listBlocks(const Settings &settings) {
   return blocks;
 }
 
-static std::vector<std::string> getTensorNames(const Weight &weight) {
-  size_t mark = weight.source.find(kExpertMark);
-  if (mark == std::string::npos)
-    return {weight.source};
-  std::vector<std::string> names(weight.shape.front(), weight.source);
-  for (auto [expert, name] : llvm::enumerate(names))
-    name.replace(mark, kExpertMark.size(), std::to_string(expert));
-  return names;
-}
-
 static Shape getTensorShape(const Weight &weight) {
   Shape shape = weight.shape;
   if (StringRef(weight.source).contains(kExpertMark))
     shape.erase(shape.begin());
   if (weight.numParts > 1)
     shape[shape.size() - 2] *= weight.numParts;
+  if (weight.isTransposed)
+    std::swap(shape.back(), shape[shape.size() - 2]);
   return shape;
-}
-
-/// Picks the names that match the most tensors, so that an error in a damaged
-/// checkpoint is about the layout that it was meant to have. Shapes play no
-/// part, since different layouts can have the same ones.
-static Result<Weights> detectLayout(const Settings &settings,
-                                    const Checkpoint &checkpoint) {
-  Weights best;
-  int64_t mostFound = 0;
-  std::vector<std::string> blocks = listBlocks(settings);
-  for (const std::string &block : blocks) {
-    for (const MlpNames &experts : settings.family->tensors.expertLayouts) {
-      Weights weights = listWeights(settings, block, experts);
-      int64_t numFound = 0;
-      for (const Weight &weight : weights)
-        for (const std::string &name : getTensorNames(weight))
-          numFound += checkpoint.contains(name);
-      if (numFound > mostFound) {
-        mostFound = numFound;
-        best = std::move(weights);
-      }
-    }
-  }
-  if (mostFound == 0)
-    return moert::fail("'", checkpoint.getPath(),
-                       "' has no MoE tensors for layer ", settings.layer,
-                       ", such as '", blocks.front(),
-                       settings.family->tensors.router, "'");
-  return best;
 }
 
 static Result<DType> findStoredType(const Weight &weight,
@@ -112,6 +162,11 @@ static Result<DType> findStoredType(const Weight &weight,
   std::optional<DType> common;
   for (const std::string &name : getTensorNames(weight)) {
     MOE_ASSIGN(moert::StoredTensor tensor, checkpoint.describe(name));
+    if (isInteger(tensor.type) != (weight.role == Role::Table))
+      return moert::fail("'", checkpoint.getPath(), "': expected tensor '",
+                         name, "' to hold ",
+                         weight.role == Role::Table ? "integers" : "floats",
+                         ", found ", moert::nameOf(tensor.type));
     bool differs = common && *common != tensor.type;
     common = differs || tensor.type == DType::F64 ? DType::F32 : tensor.type;
   }
@@ -131,26 +186,31 @@ static Status checkTensors(const Settings &settings, const Weights &weights,
     }
   }
   for (const std::string &block : listBlocks(settings))
-    for (const std::string &name : checkpoint.getNames(block))
-      if (!used.contains(name))
-        return moert::fail(
-            "'", checkpoint.getPath(), "' has the unused tensor '", name,
-            "', which is no part of the ", settings.family->modelType,
-            " layer that the configuration describes");
+    for (const std::string &owned : settings.family->tensors.owned)
+      for (const std::string &name : checkpoint.getNames(block + owned))
+        if (!used.contains(name))
+          return moert::fail("'", checkpoint.getPath(),
+                             "' has the unused tensor '", name,
+                             "', which is no part of the ", settings.modelType,
+                             " layer that the configuration describes");
   return {};
 }
 
 Result<Weights> importer::findWeights(const Settings &settings,
                                       const Checkpoint *checkpoint) {
+  Weights weights =
+      listBest(listBlocks(settings), checkpoint, [&](const std::string &block) {
+        return listWeights(settings, block, checkpoint);
+      });
   if (!checkpoint) {
-    Weights weights =
-        listWeights(settings, listBlocks(settings).front(),
-                    settings.family->tensors.expertLayouts.front());
     for (Weight &weight : weights)
       weight.storedType = settings.dtype.value_or(DType::BF16);
     return weights;
   }
-  MOE_ASSIGN(Weights weights, detectLayout(settings, *checkpoint));
+  if (countFound(weights, checkpoint) == 0)
+    return moert::fail("'", checkpoint->getPath(),
+                       "' has no MoE tensors for layer ", settings.layer,
+                       ", such as '", weights[0].source, "'");
   // This opens all of the layer's shards, which lets the checks that follow
   // see a tensor that is in two of them.
   for (Weight &weight : weights) {

@@ -19,14 +19,15 @@ public:
       : reached(dispatch.getRows().getType().getNumGroups()),
         numRows(numTokens * getWidth(dispatch.getIds().getType())) {
     auto route = dispatch.getIds().getDefiningOp<RouteOp>();
-    mayDrop = getWidth(route.getLogits().getType()) > reached.size();
-    numReachable = std::min<int64_t>(getWidth(route.getLogits().getType()),
-                                     reached.size());
+    int64_t numExperts =
+        route ? getWidth(route.getLogits().getType()) : reached.size();
+    mayDrop = !route || route.getGiven() || numExperts > reached.size();
+    numReachable = std::min<int64_t>(numExperts, reached.size());
   }
 
   void record(const Matrix &ids) {
     for (double id : ids.values) {
-      if (id < reached.size())
+      if (id >= 0 && id < reached.size())
         reached.set(unsigned(id));
       else
         --numRows;
@@ -50,11 +51,11 @@ using TrafficByPlan = DenseMap<Value, Traffic>;
 
 } // namespace
 
-static Result<TrafficByPlan> measureTraffic(BlockArgument argument,
+static Result<TrafficByPlan> measureTraffic(Block &body,
                                             ArrayRef<Operation *> ops,
                                             const moert::TensorSource &weights,
-                                            ArrayRef<float> input) {
-  int64_t numTokens = input.size() / getWidth(argument.getType());
+                                            const ReferenceTensors &inputs,
+                                            int64_t numTokens) {
   TrafficByPlan traffic;
   SmallVector<Value> ids;
   for (Operation *op : ops) {
@@ -63,12 +64,12 @@ static Result<TrafficByPlan> measureTraffic(BlockArgument argument,
       ids.push_back(dispatch.getIds());
     }
   }
-  Interpreter interpreter(argument, ids, weights);
+  Interpreter interpreter(body, ids, weights);
   int64_t batch = std::min<int64_t>(64, interpreter.getMaxBatch());
   auto isSettled = [](auto &entry) { return entry.second.isSettled(); };
   for (int64_t first = 0;
        first < numTokens && !llvm::all_of(traffic, isSettled); first += batch) {
-    MOE_TRY(interpreter.run(input, first, std::min(batch, numTokens - first)));
+    MOE_TRY(interpreter.run(inputs, first, std::min(batch, numTokens - first)));
     for (auto &[plan, seen] : traffic)
       seen.record(interpreter.get(plan.getDefiningOp<DispatchOp>().getIds()));
   }
@@ -82,15 +83,16 @@ static double getTokenBytes(Value tokens) {
 
 Result<LayerCost> moe::measureCost(ModuleOp module,
                                    const moert::TensorSource &weights,
-                                   ArrayRef<float> input, int64_t numTokens) {
-  MOE_ASSIGN(Signature signature, getSignature(module, input, numTokens));
-  SmallVector<Operation *> ops =
-      getNeededOps(*signature.input.getOwner(), signature.output);
+                                   const ReferenceTensors &inputs,
+                                   int64_t numTokens) {
+  MOE_ASSIGN(Block * body, getBody(module, inputs, numTokens));
+  Value output = body->getTerminator()->getOperand(0);
+  SmallVector<Operation *> ops = getNeededOps(*body, output);
   MOE_ASSIGN(TrafficByPlan traffic,
-             measureTraffic(signature.input, ops, weights, input));
+             measureTraffic(*body, ops, weights, inputs, numTokens));
 
-  LayerCost cost{0, numTokens * (getTokenBytes(signature.input) +
-                                 getTokenBytes(signature.output))};
+  LayerCost cost{0, numTokens * (getTokenBytes(body->getArgument(0)) +
+                                 getTokenBytes(output))};
   // A matrix that two products use need only be fetched once.
   DenseSet<std::pair<Attribute, unsigned>> fetched;
   auto addProduct = [&](auto op, int64_t numRows,

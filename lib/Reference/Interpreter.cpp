@@ -23,34 +23,27 @@ using moert::fail;
 using moert::Result;
 using moert::Status;
 
-static bool isFloatTokens(Type type) {
-  return hasTokenShape(type) && isa<FloatType>(getElementType(type));
-}
-
-Result<Signature> reference::getSignature(ModuleOp module,
-                                          ArrayRef<float> input,
-                                          int64_t numTokens) {
+Result<Block *> reference::getBody(ModuleOp module,
+                                   const ReferenceTensors &inputs,
+                                   int64_t numTokens) {
   auto functions = module.getOps<func::FuncOp>();
-  if (!llvm::hasSingleElement(functions))
-    return fail("the reference needs a module with exactly one function");
-  func::FuncOp function = *functions.begin();
-  if (!function.getBody().hasOneBlock() || function.getNumArguments() != 1 ||
-      function.getNumResults() != 1 ||
-      !isFloatTokens(function.getArgumentTypes()[0]) ||
-      !isFloatTokens(function.getResultTypes()[0]))
-    return fail("the reference needs '", function.getName().str(),
-                "' to be one block from a ?xH float tensor to a ?xN one");
-  for (Operation &op : function.front())
+  if (!llvm::hasSingleElement(functions) ||
+      !(*functions.begin()).getBody().hasOneBlock())
+    return fail("the reference needs a module with one function of one block");
+  Block &body = (*functions.begin()).front();
+  for (Operation &op : body)
     if (!isa<LinearOp, RouteOp, DispatchOp, ExpertGemmOp, MapOp, CombineOp,
-             func::ReturnOp>(op))
+             BroadcastOp, SpreadOp, MeanSquareOp, LookupOp, func::ReturnOp>(op))
       return fail("the reference cannot evaluate '",
                   op.getName().getStringRef().str(), "'");
-  int64_t width = getWidth(function.getArgumentTypes()[0]);
-  if (input.size() % width != 0 || int64_t(input.size() / width) != numTokens)
-    return fail("expected ", numTokens, " tokens of width ", width, ", found ",
-                input.size(), " values");
-  return Signature{function.getArgument(0),
-                   function.front().getTerminator()->getOperand(0)};
+  auto fits = [&](Type type, const std::vector<double> &values) {
+    return hasTokenShape(type) &&
+           int64_t(values.size()) == numTokens * getWidth(type);
+  };
+  if (!llvm::equal(body.getArgumentTypes(), inputs, fits))
+    return fail("expected ", numTokens,
+                " tokens for each argument of the layer");
+  return &body;
 }
 
 SmallVector<Operation *> reference::getNeededOps(Block &block,
@@ -74,7 +67,7 @@ static double getLogitError(Value logits) {
   double error = 1e-5;
   for (Operation *op : getNeededOps(*logits.getParentBlock(), logits)) {
     // A dispatch only copies.
-    if (isa<DispatchOp, RouteOp>(op))
+    if (isa<DispatchOp, RouteOp, LookupOp>(op))
       continue;
     auto type = cast<FloatType>(getElementType(op->getResult(0).getType()));
     error = std::max(error, std::ldexp(1, -int(type.getFPMantissaWidth())));
@@ -82,14 +75,13 @@ static double getLogitError(Value logits) {
   return error;
 }
 
-Interpreter::Interpreter(BlockArgument input, ArrayRef<Value> wanted,
+Interpreter::Interpreter(Block &body, ArrayRef<Value> wanted,
                          const moert::TensorSource &source)
-    : input(input), source(source),
-      ops(getNeededOps(*input.getOwner(), wanted)) {}
+    : body(body), source(source), ops(getNeededOps(body, wanted)) {}
 
 int64_t Interpreter::getMaxBatch() const {
   constexpr int64_t kBudgetBytes = 128 << 20;
-  int64_t valuesPerToken = getWidth(input.getType());
+  int64_t valuesPerToken = getWidth(body.getArgument(0).getType());
   for (Operation *op : ops) {
     Value result = op->getResult(0);
     Value plan = getPlanOf(result);
@@ -99,18 +91,23 @@ int64_t Interpreter::getMaxBatch() const {
   return std::max<int64_t>(1, kBudgetBytes / (valuesPerToken * sizeof(double)));
 }
 
-Status Interpreter::run(ArrayRef<float> tokens, int64_t first, int64_t count) {
+Status Interpreter::run(const ReferenceTensors &inputs, int64_t first,
+                        int64_t count) {
   matrices.clear();
   plans.clear();
   nearTies.assign(count, false);
-  Matrix batch(count, getWidth(input.getType()));
-  llvm::copy(tokens.slice(first * batch.width, count * batch.width), batch[0]);
-  matrices[input] = std::move(batch);
+  for (auto [argument, values] : llvm::zip(body.getArguments(), inputs)) {
+    Matrix batch(count, getWidth(argument.getType()));
+    std::copy_n(values.data() + first * batch.width, count * batch.width,
+                batch[0]);
+    matrices[argument] = std::move(batch);
+  }
   for (Operation *op : ops) {
     Status status =
         TypeSwitch<Operation *, Status>(op)
-            .Case<LinearOp, RouteOp, DispatchOp, ExpertGemmOp, MapOp,
-                  CombineOp>([&](auto typed) { return evaluate(typed); });
+            .Case<LinearOp, RouteOp, DispatchOp, ExpertGemmOp, MapOp, CombineOp,
+                  BroadcastOp, SpreadOp, MeanSquareOp, LookupOp>(
+                [&](auto typed) { return evaluate(typed); });
     MOE_TRY(status);
   }
   return {};
@@ -128,16 +125,25 @@ Status Interpreter::evaluate(LinearOp op) {
 Status Interpreter::evaluate(RouteOp op) {
   const Matrix &logits = get(op.getLogits());
   Matrix bias;
-  if (op.getBiasAttr()) {
-    WeightReader weight(op, op.getBiasAttr(), source);
-    MOE_ASSIGN(bias, weight.read(0, 0, logits.width));
+  Matrix scales;
+  for (auto [name, values] : {std::pair(op.getBiasAttr(), &bias),
+                              {op.getExpertScaleAttr(), &scales}}) {
+    if (!name)
+      continue;
+    MOE_ASSIGN(*values,
+               WeightReader(op, name, source).read(0, 0, logits.width));
   }
   double logitError = getLogitError(op.getLogits());
   Matrix ids(logits.numRows, op.getTopK());
   Matrix weights(logits.numRows, op.getTopK());
   for (int64_t token = 0; token < logits.numRows; ++token) {
-    Choices choices = routeToken(op, ArrayRef(logits[token], logits.width),
-                                 bias.values, logitError);
+    ArrayRef<double> given;
+    if (op.getGiven())
+      given = ArrayRef(get(op.getGiven())[token], ids.width);
+    Choices choices = routeToken(op,
+                                 {ArrayRef(logits[token], logits.width),
+                                  bias.values, scales.values, given},
+                                 logitError);
     llvm::copy(choices.ids, ids[token]);
     llvm::copy(choices.weights, weights[token]);
     if (choices.isNearTie)
@@ -154,7 +160,7 @@ Status Interpreter::evaluate(DispatchOp op) {
   Matrix rows(ids.numRows * ids.width, tokens.width);
   RowsByExpert plan(op.getRows().getType().getNumGroups());
   for (int64_t row = 0; row < rows.numRows; ++row) {
-    auto expert = static_cast<size_t>(ids.values[row]);
+    auto expert = static_cast<size_t>(static_cast<int64_t>(ids.values[row]));
     if (expert >= plan.size())
       continue;
     plan[expert].push_back(row);
@@ -185,16 +191,69 @@ Status Interpreter::evaluate(MapOp op) {
 
 Status Interpreter::evaluate(CombineOp op) {
   const Matrix &rows = get(op.getRows());
-  const Matrix &weights = get(op.getWeights());
+  int64_t topK = getPlanShape(op.getPlan())->topK;
   std::vector<bool> exists(rows.numRows);
   for (const std::vector<int64_t> &group : plans.at(op.getPlan()))
     for (int64_t row : group)
       exists[row] = true;
-  Matrix result(weights.numRows, rows.width);
-  for (int64_t row = 0; row < rows.numRows; ++row)
-    if (exists[row])
-      for (int64_t n = 0; n < rows.width; ++n)
-        result[row / weights.width][n] += weights.values[row] * rows[row][n];
+  Matrix result(rows.numRows / topK, getWidth(op.getType()));
+  for (int64_t row = 0; row < rows.numRows; ++row) {
+    double weight = op.getWeights() ? get(op.getWeights()).values[row] : 1;
+    double *into =
+        result[row / topK] + (op.getApart() ? row % topK * rows.width : 0);
+    for (int64_t n = 0; exists[row] && n < rows.width; ++n)
+      into[n] += weight * rows[row][n];
+  }
+  matrices[op.getResult()] = std::move(result);
+  return {};
+}
+
+Status Interpreter::evaluate(BroadcastOp op) {
+  auto numRows = static_cast<int64_t>(nearTies.size());
+  RowsByExpert groups(1, std::vector<int64_t>(numRows));
+  std::iota(groups[0].begin(), groups[0].end(), 0);
+  if (isa<RowsType>(op.getType())) {
+    groups = plans.at(op.getLike());
+    numRows *= getPlanShape(op.getLike())->topK;
+  }
+  Matrix result(numRows, getWidth(op.getType()));
+  WeightReader weight(op, op.getWeightAttr(), source);
+  for (auto [expert, rows] : llvm::enumerate(groups)) {
+    MOE_ASSIGN(Matrix column, weight.read(expert, 0, result.width));
+    for (int64_t row : rows)
+      llvm::copy(column.values, result[row]);
+  }
+  matrices[op.getResult()] = std::move(result);
+  return {};
+}
+
+Status Interpreter::evaluate(SpreadOp op) {
+  Matrix result = get(op.getValues());
+  result.numRows *= std::exchange(result.width, 1);
+  matrices[op.getResult()] = std::move(result);
+  return {};
+}
+
+Status Interpreter::evaluate(MeanSquareOp op) {
+  const Matrix &input = get(op.getInput());
+  Matrix result(input.numRows, 1);
+  for (auto [index, value] : llvm::enumerate(input.values))
+    result.values[index / input.width] += value * value / double(input.width);
+  matrices[op.getResult()] = std::move(result);
+  return {};
+}
+
+Status Interpreter::evaluate(LookupOp op) {
+  const Matrix &keys = get(op.getKeys());
+  WeightReader table(op, op.getWeightAttr(), source);
+  Matrix result(keys.numRows, table.getWidth());
+  llvm::fill(result.values, -1);
+  for (auto [token, key] : llvm::enumerate(keys.values)) {
+    if (key < 0 || key >= double(table.getNumRows()))
+      continue;
+    MOE_ASSIGN(Matrix row, table.read(0, int64_t(key), 1));
+    llvm::copy(row.values, result[token]);
+  }
   matrices[op.getResult()] = std::move(result);
   return {};
 }

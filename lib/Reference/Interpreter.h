@@ -5,20 +5,14 @@
 
 #include "Matrix.h"
 #include "MoeDialect/Moe/Moe.h"
-#include "MoeRuntime/TensorSource.h"
+#include "MoeDialect/Reference/Reference.h"
 
 namespace mlir::moe::reference {
 
-/// The argument and the result of a module's function.
-struct Signature {
-  BlockArgument input;
-  Value output;
-};
-
-/// Fails unless `module` has one function, from tokens to tokens and made of
-/// logical ops alone, and `input` holds `numTokens` of its tokens.
-moert::Result<Signature> getSignature(ModuleOp module, ArrayRef<float> input,
-                                      int64_t numTokens);
+/// The body of the module's one function. Fails unless that is made of logical
+/// ops alone, and `inputs` hold `numTokens` tokens for each of its arguments.
+moert::Result<Block *> getBody(ModuleOp module, const ReferenceTensors &inputs,
+                               int64_t numTokens);
 
 /// The ops of `block` that `values` depend on, in order.
 SmallVector<Operation *> getNeededOps(Block &block, ArrayRef<Value> values);
@@ -27,14 +21,15 @@ SmallVector<Operation *> getNeededOps(Block &block, ArrayRef<Value> values);
 /// No op mixes tokens, so how they are batched changes no result.
 class Interpreter {
 public:
-  Interpreter(BlockArgument input, ArrayRef<Value> wanted,
+  Interpreter(Block &body, ArrayRef<Value> wanted,
               const moert::TensorSource &source);
 
   /// The most tokens whose values fit in a modest amount of memory.
   int64_t getMaxBatch() const;
 
   /// Replaces the previous batch by `count` tokens from token `first` on.
-  moert::Status run(ArrayRef<float> tokens, int64_t first, int64_t count);
+  moert::Status run(const ReferenceTensors &inputs, int64_t first,
+                    int64_t count);
 
   /// Ids are held as doubles too.
   const Matrix &get(Value value) const { return matrices.at(value); }
@@ -47,8 +42,12 @@ private:
   moert::Status evaluate(ExpertGemmOp op);
   moert::Status evaluate(MapOp op);
   moert::Status evaluate(CombineOp op);
+  moert::Status evaluate(BroadcastOp op);
+  moert::Status evaluate(SpreadOp op);
+  moert::Status evaluate(MeanSquareOp op);
+  moert::Status evaluate(LookupOp op);
 
-  BlockArgument input;
+  Block &body;
   const moert::TensorSource &source;
   SmallVector<Operation *> ops;
   DenseMap<Value, Matrix> matrices;

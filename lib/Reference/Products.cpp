@@ -14,6 +14,8 @@ using moert::Status;
 static constexpr llvm::StringLiteral kExpertMark = "{e}";
 
 static DType getDType(Type type) {
+  if (type.isInteger())
+    return DType::I32;
   if (type.isBF16())
     return DType::BF16;
   return type.isF16() ? DType::F16 : DType::F32;
@@ -31,28 +33,45 @@ WeightReader::WeightReader(Operation *user, FlatSymbolRefAttr name,
   isPerExpert =
       declared.getRank() == 3 && StringRef(pattern).contains(kExpertMark);
 
+  isInterleaved = weight.getInterleaved();
+  isTransposed = weight.getTransposed();
+
   storedShape = declared.getShape().drop_front(isPerExpert ? 1 : 0).vec();
   size_t rowAxis = storedShape.size() == 3 ? 1 : 0;
   numRows = storedShape[rowAxis];
   width = storedShape.size() == 1 ? 1 : storedShape.back();
   storedShape[rowAxis] *= numParts;
+  if (isTransposed)
+    std::swap(storedShape[rowAxis], storedShape.back());
 }
 
 Result<Matrix> WeightReader::read(int64_t expert, int64_t firstRow,
                                   int64_t count) const {
   std::string name = pattern;
-  int64_t storedRow = part * numRows + firstRow;
-  if (isPerExpert) {
-    for (size_t mark; (mark = name.find(kExpertMark)) != std::string::npos;)
-      name.replace(mark, kExpertMark.size(), std::to_string(expert));
-  } else {
-    storedRow += expert * numParts * numRows;
-  }
+  for (size_t mark;
+       isPerExpert && (mark = name.find(kExpertMark)) != std::string::npos;)
+    name.replace(mark, kExpertMark.size(), std::to_string(expert));
+  int64_t allRows = numParts * numRows;
+  int64_t start = isPerExpert ? 0 : expert * allRows * width;
+  // The stored rows from `first` on cover the wanted ones, `step` apart.
+  int64_t step = isInterleaved ? numParts : 1;
+  int64_t first =
+      isInterleaved ? firstRow * step + part : part * numRows + firstRow;
+  int64_t covered = (count - 1) * step + 1;
+  moert::TensorSource::Runs runs{start + first * width, covered * width, 1, 0};
+  if (isTransposed)
+    runs = {start + first, covered, width, allRows};
+  std::vector<char> rounded(covered * width * moert::sizeOf(type));
+  MOE_TRY(source.readRuns(name, storedShape, runs, type, rounded.data()));
+  Matrix stored(covered, width);
+  moert::convert(rounded.data(), type, stored[0], DType::F64, covered * width);
+  if (step == 1 && !isTransposed)
+    return stored;
   Matrix rows(count, width);
-  std::vector<char> rounded(count * width * moert::sizeOf(type));
-  MOE_TRY(source.read(name, storedShape, storedRow * width, count * width, type,
-                      rounded.data()));
-  moert::convert(rounded.data(), type, rows[0], DType::F64, count * width);
+  for (int64_t n = 0; n < count; ++n)
+    for (int64_t i = 0; i < width; ++i)
+      rows[n][i] = stored.values[isTransposed ? i * covered + n * step
+                                              : n * step * width + i];
   return rows;
 }
 
@@ -76,7 +95,7 @@ Result<Matrix> reference::multiply(const Matrix &input,
                                    const RowsByExpert &groups,
                                    const WeightReader &weight) {
   // A block of weights stays in the cache while the input's rows pass by.
-  constexpr int64_t kBlockElements = 1 << 15;
+  constexpr int64_t kBlockElements = 1 << 17;
   int64_t blockRows = std::max<int64_t>(1, kBlockElements / input.width);
   int64_t numBlocks = llvm::divideCeil(weight.getNumRows(), blockRows);
   Matrix result(input.numRows, weight.getNumRows());

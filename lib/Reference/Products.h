@@ -34,7 +34,7 @@ private:
   moert::Shape storedShape;
   int64_t numRows, width;
   int64_t part, numParts;
-  bool isPerExpert;
+  bool isPerExpert, isInterleaved, isTransposed;
 };
 
 /// `result[r, n] = sum over i of input[r, i] * weight[expert of r, n, i]`

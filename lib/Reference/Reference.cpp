@@ -10,15 +10,16 @@ using namespace mlir::moe::reference;
 
 moert::Result<ReferenceResult>
 moe::runReference(ModuleOp module, const moert::TensorSource &weights,
-                  ArrayRef<float> input, int64_t numTokens) {
-  MOE_ASSIGN(Signature signature, getSignature(module, input, numTokens));
-  Interpreter interpreter(signature.input, signature.output, weights);
-  ReferenceResult result;
-  result.output.reserve(numTokens * getWidth(signature.output.getType()));
+                  const ReferenceTensors &inputs, int64_t numTokens) {
+  MOE_ASSIGN(Block * body, getBody(module, inputs, numTokens));
+  SmallVector<Value> wanted = body->getTerminator()->getOperands();
+  Interpreter interpreter(*body, wanted, weights);
+  ReferenceResult result{ReferenceTensors(wanted.size()), {}};
   int64_t batch = interpreter.getMaxBatch();
   for (int64_t first = 0; first < numTokens; first += batch) {
-    MOE_TRY(interpreter.run(input, first, std::min(batch, numTokens - first)));
-    llvm::append_range(result.output, interpreter.get(signature.output).values);
+    MOE_TRY(interpreter.run(inputs, first, std::min(batch, numTokens - first)));
+    for (auto [output, value] : llvm::zip(result.outputs, wanted))
+      llvm::append_range(output, interpreter.get(value).values);
     llvm::append_range(result.nearTie, interpreter.getNearTies());
   }
   return result;

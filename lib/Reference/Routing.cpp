@@ -56,6 +56,12 @@ static std::vector<double> getScores(Scoring scoring, ArrayRef<double> logits) {
       scores.push_back(1 / (1 + std::exp(-logit)));
     return scores;
   }
+  if (scoring == Scoring::SqrtSoftplus) {
+    for (double logit : logits)
+      scores.push_back(
+          std::sqrt(logit > 700 ? logit : std::log1p(std::exp(logit))));
+    return scores;
+  }
   double largest = -HUGE_VAL, sum = 0;
   for (double logit : logits)
     largest = std::fmax(largest, logit);
@@ -95,7 +101,9 @@ static void rankByScores(Candidates &experts, Scoring scoring,
       sharedError += scores[expert.index] * expert.error;
   for (Candidate &expert : experts) {
     double score = scores[expert.index];
-    double slope = score * (1 - score);
+    // For sqrt_softplus this is a bound.
+    double slope = scoring == Scoring::SqrtSoftplus ? std::fmin(score, 1) / 2
+                                                    : score * (1 - score);
     expert.rank = score + (bias.empty() ? 0 : bias[expert.index]);
     expert.error = slope * expert.error + score * (sharedError + kScoreError) +
                    F32::epsilon() * std::fabs(expert.rank) + F32::min();
@@ -127,27 +135,84 @@ static bool keepBestGroups(Candidates &experts, GroupsAttr rule) {
   return isNearTie;
 }
 
-Choices reference::routeToken(RouteOp op, ArrayRef<double> logits,
-                              ArrayRef<double> bias, double logitError) {
-  std::vector<double> scores = getScores(op.getScoring(), logits);
-  Candidates experts = rankByLogits(logits, logitError);
-  GroupsAttr groups = op.getGroupsAttr();
-  if (op.getScoring() != Scoring::Softmax || !bias.empty() || groups)
-    rankByScores(experts, op.getScoring(), scores, bias);
+/// Leaves only the best of each group; returns whether that was a near tie.
+static bool keepOneEach(Candidates &experts, size_t size) {
+  bool isNearTie = false;
+  Candidates best;
+  for (size_t first = 0; first < experts.size(); first += size) {
+    Candidates members = ArrayRef(experts).slice(first, size);
+    isNearTie |= keepBest(members, 1);
+    best.push_back(members[0]);
+  }
+  experts = std::move(best);
+  return isNearTie;
+}
 
-  Choices choices;
+static void choose(RouteOp op, const RoutingInputs &inputs,
+                   ArrayRef<double> scores, double logitError,
+                   Choices &choices) {
+  Candidates experts = rankByLogits(inputs.logits, logitError);
+  GroupsAttr groups = op.getGroupsAttr();
+  if (!inputs.bias.empty() || groups)
+    rankByScores(experts, op.getScoring(), scores, inputs.bias);
   if (groups)
     choices.isNearTie = keepBestGroups(experts, groups);
+  if (groups && groups.getScore() == GroupScore::OneEach)
+    choices.isNearTie |=
+        keepOneEach(experts, scores.size() / groups.getCount());
   choices.isNearTie |= keepBest(experts, op.getTopK());
+  for (const Candidate &expert : experts)
+    choices.ids.push_back(expert.index);
+}
+
+/// The weight of choice `index` by Phi's rule, for which the order of the
+/// choices and an expert close to the margin can be near ties too.
+static double mixSparsely(ArrayRef<double> logits, size_t index, double margin,
+                          double logitError, Choices &choices) {
+  Candidates experts = rankByLogits(logits, logitError);
+  const Candidate &own = experts[choices.ids[index]];
+  double sum = 0;
+  for (const Candidate &other : experts) {
+    if (other.index != own.index &&
+        llvm::is_contained(ArrayRef(choices.ids).take_front(index),
+                           other.index))
+      continue;
+    double gap = own.rank - other.rank;
+    double limit = margin * std::fmax(std::fabs(other.rank), own.rank);
+    double error = own.error + other.error;
+    choices.isNearTie |=
+        gap > 0 && (gap < error || std::fabs(gap - limit) < 2 * error);
+    sum += gap > limit ? 0 : std::exp(-gap);
+  }
+  return 1 / sum;
+}
+
+Choices reference::routeToken(RouteOp op, const RoutingInputs &inputs,
+                              double logitError) {
+  std::vector<double> scores = getScores(op.getScoring(), inputs.logits);
+  Choices choices;
+  for (double id : inputs.givenIds)
+    choices.ids.push_back(id >= 0 && id < double(scores.size()) ? int64_t(id)
+                                                                : -1);
+  if (inputs.givenIds.empty())
+    choose(op, inputs, scores, logitError, choices);
 
   double sum = 0;
-  for (const Candidate &expert : experts)
-    sum += scores[expert.index];
-  double divisor = op.getNormalize() ? sum + 1e-20 : 1;
-  double scale = op.getScaleAttr() ? op.getScaleAttr().getValueAsDouble() : 1;
-  for (const Candidate &expert : experts) {
-    choices.ids.push_back(expert.index);
-    choices.weights.push_back(scale * (scores[expert.index] / divisor));
+  for (auto [index, id] : llvm::enumerate(choices.ids)) {
+    double weight = id < 0 ? 0 : scores[id];
+    if (id >= 0 && op.getMargin())
+      weight = mixSparsely(inputs.logits, index,
+                           op.getMarginAttr().getValueAsDouble(), logitError,
+                           choices);
+    sum += choices.weights.emplace_back(weight);
   }
+  double divisor = op.getNormalize() ? sum + 1e-20 : 1;
+  if (op.getFloor())
+    divisor = std::fmax(sum, op.getFloorAttr().getValueAsDouble());
+  double scale = op.getScaleAttr() ? op.getScaleAttr().getValueAsDouble() : 1;
+  for (auto [id, weight] : llvm::zip(choices.ids, choices.weights))
+    if (id >= 0)
+      weight = scale * (weight / divisor) *
+               (inputs.expertScales.empty() ? 1 : inputs.expertScales[id]);
   return choices;
 }

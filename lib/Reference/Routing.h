@@ -16,10 +16,14 @@ struct Choices {
   bool isNearTie = false;
 };
 
-/// `bias` is empty if the op has none. `logitError` is how far a sound
-/// implementation's logits may be off, relative to their size.
-Choices routeToken(RouteOp op, ArrayRef<double> logits, ArrayRef<double> bias,
-                   double logitError);
+/// All but the logits are empty if the op has none.
+struct RoutingInputs {
+  ArrayRef<double> logits, bias, expertScales, givenIds;
+};
+
+/// `logitError` is how far a sound implementation's logits may be off, relative
+/// to their size.
+Choices routeToken(RouteOp op, const RoutingInputs &inputs, double logitError);
 
 } // namespace mlir::moe::reference
 

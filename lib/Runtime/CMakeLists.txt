@@ -19,6 +19,7 @@ add_library(MoeRuntime STATIC
   GroupCommunicator.cpp
   HostCommunicator.cpp
   Manifest.cpp
+  Packer.cpp
   Weights.cpp)
 target_include_directories(MoeRuntime PRIVATE ${PROJECT_SOURCE_DIR}/lib)
 target_link_libraries(MoeRuntime PUBLIC MoeRuntimeHost ${CMAKE_DL_LIBS})

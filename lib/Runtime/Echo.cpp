@@ -14,7 +14,7 @@ public:
   Echo(Device &device, const Manifest &manifest)
       : device(device), mesh(manifest.mesh) {
     for (const WeightRecipe &recipe : manifest.weights)
-      if (recipe.shape.size() == 3)
+      if (recipe.shape.size() == 3 && recipe.layout)
         slots = recipe.shape[0];
   }
 

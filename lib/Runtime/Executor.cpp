@@ -80,7 +80,8 @@ Executor::Calls::Calls(Executor &self, int64_t maxLaunches)
 Executor::Executor(const Module &module, Device &device)
     : module(module), device(device),
       evenRows(module.manifest.mesh.getNumRanks()), outgoingRows(evenRows),
-      incomingRows(evenRows) {}
+      incomingRows(evenRows),
+      tensors(module.manifest.inputs.size() + module.manifest.outputs.size()) {}
 
 Status Executor::launch(CpuKernel, int32_t, void **) {
   return fail("the module has kernels for a CPU");
@@ -161,6 +162,17 @@ Result<Traffic> Executor::takeTraffic() {
   return std::exchange(traffic, {});
 }
 
+/// The address of the token `first` in the inputs, or after them the outputs.
+static char *locate(const Manifest &manifest, const ForwardArguments &arguments,
+                    size_t index, int64_t first) {
+  size_t numInputs = manifest.inputs.size();
+  if (index < numInputs)
+    return static_cast<char *>(const_cast<void *>(arguments.inputs[index])) +
+           manifest.inputs[index].getBytes(first);
+  return static_cast<char *>(arguments.outputs[index - numInputs]) +
+         manifest.outputs[index - numInputs].getBytes(first);
+}
+
 Status Executor::checkArguments(const ForwardArguments &arguments) const {
   const Manifest &manifest = module.manifest;
   if (manifest.mesh.getNumRanks() > 1 && !communicator)
@@ -172,13 +184,19 @@ Status Executor::checkArguments(const ForwardArguments &arguments) const {
                 arguments.groupTokens, ")");
   if (arguments.numTokens == 0)
     return {};
-  auto input = reinterpret_cast<uintptr_t>(arguments.input);
-  auto output = reinterpret_cast<uintptr_t>(arguments.output);
-  if (input % 16 != 0 || output % 16 != 0)
-    return fail("the input and the output must be aligned to 16 bytes");
-  if (input < output + manifest.output.getBytes(arguments.numTokens) &&
-      output < input + manifest.input.getBytes(arguments.numTokens))
-    return fail("the output must not overlap the input");
+  auto at = [&](size_t index, int64_t token) {
+    return reinterpret_cast<uintptr_t>(
+        locate(manifest, arguments, index, token));
+  };
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (at(index, 0) % 16 != 0)
+      return fail("the inputs and the outputs must be aligned to 16 bytes");
+    for (size_t other = 0; other < index && index >= manifest.inputs.size();
+         ++other)
+      if (at(other, 0) < at(index, arguments.numTokens) &&
+          at(index, 0) < at(other, arguments.numTokens))
+        return fail("an output must not overlap an input or another output");
+  }
   return {};
 }
 
@@ -192,14 +210,10 @@ Status Executor::forward(const ForwardArguments &arguments) {
     auto own = static_cast<int32_t>(
         std::clamp<int64_t>(arguments.numTokens - first, 0, chunk));
     auto group = static_cast<int32_t>(std::min(most - first, chunk));
-    // A round without tokens touches neither, but they must be addresses.
-    void *tensors[] = {arguments.workspace, arguments.workspace};
-    if (own > 0) {
-      tensors[0] = static_cast<char *>(const_cast<void *>(arguments.input)) +
-                   manifest.input.getBytes(first);
-      tensors[1] = static_cast<char *>(arguments.output) +
-                   manifest.output.getBytes(first);
-    }
+    // A round without tokens touches none of them, but they must be addresses.
+    for (size_t index = 0; index < tensors.size(); ++index)
+      tensors[index] = own > 0 ? locate(manifest, arguments, index, first)
+                               : arguments.workspace;
     if (communicator) {
       MOE_TRY(communicator->beginRound(group));
       int64_t size = communicator->getSize();
@@ -211,7 +225,7 @@ Status Executor::forward(const ForwardArguments &arguments) {
     Frame frame{own,
                 group,
                 communicator ? communicator->getRank() : 0,
-                tensors,
+                tensors.data(),
                 arguments.workspace,
                 arguments.weights,
                 window.get()};

@@ -13,9 +13,11 @@ static DType readType(const json &object) {
 }
 
 static WeightRecipe readRecipe(const json &object) {
-  WeightRecipe recipe{readType(object), object["shape"], {}, {}, {}};
+  WeightRecipe recipe{readType(object), object["shape"], {}, {}, {},
+                      object["placed"], object["state"]};
   for (const json &source : object["sources"])
-    recipe.sources.push_back({source["name"], source["part"], source["parts"]});
+    recipe.sources.push_back({source["name"], source["part"], source["parts"],
+                              source["interleaved"], source["transposed"]});
   if (auto layout = object.find("layout"); layout != object.end())
     recipe.layout = {(*layout)["rows"], (*layout)["depth"],
                      (*layout)["interleave"]};
@@ -54,8 +56,11 @@ Result<Manifest> Manifest::parse(std::string_view text) {
   manifest.target = root["target"];
   const json &mesh = root["mesh"];
   manifest.mesh = {mesh["ep"], mesh["tp"], mesh["tokens"] == "split"};
-  manifest.input = {readType(root["input"]), root["input"]["width"]};
-  manifest.output = {readType(root["output"]), root["output"]["width"]};
+  for (const json &input : root["inputs"])
+    manifest.inputs.push_back({input["name"], readType(input), input["width"]});
+  for (const json &output : root["outputs"])
+    manifest.outputs.push_back(
+        {output["name"], readType(output), output["width"]});
   for (const json &weight : root["weights"])
     manifest.weights.push_back(readRecipe(weight));
   for (const json &kernel : root["gpu_kernels"])

@@ -5,12 +5,14 @@ moe_add_library(MoeTransforms SOURCES
   ConvertTileToNvvm.cpp
   ConvertTileToVector.cpp
   ExpandMatmul.cpp
+  ExposeRouting.cpp
   Fuse.cpp
   Layer.cpp
   Manifest.cpp
   MergeKernels.cpp
   PackWeights.cpp
   Pipelines.cpp
+  PlaceExperts.cpp
   PlanWorkspace.cpp
   Scheduling/CostModel.cpp
   Scheduling/Overrides.cpp

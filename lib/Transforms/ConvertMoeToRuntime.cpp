@@ -240,7 +240,7 @@ static LogicalResult addToIndex(func::FuncOp variant, ModuleIndex &index) {
   if (!getMaxTokens(variant) || !getTarget(variant) ||
       !variant.getBody().hasOneBlock() ||
       !variant->hasAttr(MoeDialect::WorkspaceBytesAttrHelper::getNameStr()) ||
-      types.size() != 3 || !types[0].isInteger(32) ||
+      types.size() < 3 || !types[0].isInteger(32) ||
       !llvm::all_of(types.drop_front(), isTokens))
     return variant.emitError("expected a planned host function (tokens, input, "
                              "output) with moe.max_tokens, for a moe.target");
@@ -256,7 +256,9 @@ static LogicalResult addToIndex(func::FuncOp variant, ModuleIndex &index) {
     else if (!isa<tile::LaunchOp, tile::BufferOp, tile::WindowOp,
                   tile::TensorMapOp, tile::RankOp, tile::GroupTokensOp>(op) &&
              !tile::isCommunication(&op) &&
-             !isa_and_present<arith::ArithDialect>(op.getDialect()))
+             !(isa_and_present<arith::ArithDialect>(op.getDialect()) &&
+               (op.getNumOperands() == 0 ||
+                op.getResult(0).getType().isInteger())))
       return op.emitOpError("cannot run on the host; lower the kernels first");
   }
   return success();

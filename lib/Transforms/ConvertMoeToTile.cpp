@@ -45,11 +45,20 @@ static LogicalResult convertFunction(func::FuncOp source) {
                            getElementType(type));
   };
   OpBuilder b(source);
-  auto function = func::FuncOp::create(
-      b, source.getLoc(), source.getName(),
-      b.getFunctionType({b.getI32Type(), toBuffer(source.getArgumentTypes()[0]),
-                         toBuffer(source.getResultTypes()[0])},
-                        {}));
+  SmallVector<Port> ports = listPorts(source);
+  SmallVector<Type> types{b.getI32Type()};
+  for (const Port &port : ports)
+    types.push_back(toBuffer(port.type));
+  auto function = func::FuncOp::create(b, source.getLoc(), source.getName(),
+                                       b.getFunctionType(types, {}));
+  for (auto [index, port] : llvm::enumerate(ports)) {
+    // The usual two need no marks.
+    if (ports.size() == 2 && port.name == (index ? "output" : "hidden_states"))
+      continue;
+    function.setArgAttr(index + 1, kNameAttrName, b.getStringAttr(port.name));
+    if (port.isResult)
+      function.setArgAttr(index + 1, kResultAttrName, b.getUnitAttr());
+  }
   function->setDiscardableAttrs(source->getDiscardableAttrDictionary());
 
   for (SendOp send : source.getOps<SendOp>())
@@ -63,7 +72,8 @@ static LogicalResult convertFunction(func::FuncOp source) {
     host.awaitOperands(&op);
     llvm::TypeSwitch<Operation *>(&op)
         .Case<RouteOp, SortOp, FusedGemmOp, FusedCombineOp, GatherOp, MapOp,
-              AllReduceOp, SplitOp, JoinOp, SendOp, ReplyOp>(
+              MeanSquareOp, LookupOp, PlaceOp, AllReduceOp, SplitOp, JoinOp,
+              SendOp, ReplyOp>(
             [&](auto concrete) { emitKernels(host, concrete); });
   }
   func::ReturnOp::create(host.builder());

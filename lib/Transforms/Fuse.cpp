@@ -65,7 +65,8 @@ static void convertToFusedForm(Operation *op) {
         replace(withIdentityBody(
             b, FusedCombineOp::create(b, op->getLoc(), combine.getType(),
                                       combine.getRows(), combine.getPlan(),
-                                      combine.getWeights(), ValueRange())));
+                                      combine.getWeights(), ValueRange(),
+                                      combine.getApart())));
       });
 }
 
@@ -85,8 +86,8 @@ static MutableOperandRange getElementwiseOperands(Operation *op) {
 static bool canShareKernel(FusedGemmOp a, FusedGemmOp b) {
   return a.getInput() == b.getInput() && a.getPlan() == b.getPlan() &&
          a.getWeightType() == b.getWeightType() &&
-         lookupWeight(a, a.getWeights()[0]).getShard() ==
-             lookupWeight(b, b.getWeights()[0]).getShard() &&
+         lookupWeight(a, a.getWeights()[0])
+             .isCutLike(lookupWeight(b, b.getWeights()[0])) &&
          a.getWeights().size() + b.getWeights().size() <= 2;
 }
 
@@ -128,9 +129,9 @@ static Operation *createComposed(OpBuilder &b, MapOp map,
   FusedGemmOp gemm;
   for (Operation *op : producers) {
     if (auto combine = dyn_cast<FusedCombineOp>(op))
-      return FusedCombineOp::create(b, op->getLoc(), map.getType(),
-                                    combine.getRows(), combine.getPlan(),
-                                    combine.getRouting(), ValueRange());
+      return FusedCombineOp::create(
+          b, op->getLoc(), map.getType(), combine.getRows(), combine.getPlan(),
+          combine.getRouting(), ValueRange(), combine.getApart());
     if (isa<FusedGemmOp>(op)) {
       gemm = cast<FusedGemmOp>(op);
       llvm::append_range(weights, gemm.getWeights());

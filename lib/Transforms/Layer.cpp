@@ -3,6 +3,7 @@
 #include "Transforms/Layer.h"
 
 #include "MoeDialect/Moe/Moe.h"
+#include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -29,12 +30,18 @@ static LogicalResult verifyDomains(Operation *op) {
 }
 
 static LogicalResult verifySharding(func::FuncOp function) {
-  for (Operation &op : function.front()) {
-    if (isa<OnceOp>(op))
-      return op.emitOpError("can only stand in a scalar body");
+  for (Operation &op : function.front())
     if (failed(verifyDomains(&op)))
       return failure();
-  }
+  auto refuseOnOneRank = [](Operation *op) -> WalkResult {
+    auto dispatch = dyn_cast<DispatchOp>(op);
+    if (isa<OnceOp>(op) || (dispatch && dispatch.getOwn()))
+      return op->emitOpError("expected a moe.mesh of several ranks");
+    return WalkResult::advance();
+  };
+  if (getMesh(function).getNumRanks() == 1 &&
+      function.walk(refuseOnOneRank).wasInterrupted())
+    return failure();
   if (llvm::range_size(function.getOps<SendOp>()) > 1 ||
       llvm::range_size(function.getOps<ReplyOp>()) !=
           llvm::range_size(function.getOps<SendOp>()))
@@ -45,14 +52,19 @@ static LogicalResult verifySharding(func::FuncOp function) {
 
 LogicalResult moe::verifyLayerFunction(func::FuncOp function) {
   auto isTokens = [](TypeRange types) {
-    return types.size() == 1 && hasTokenShape(types[0]) &&
-           isa<BFloat16Type, Float16Type, Float32Type>(
-               getElementType(types[0]));
+    auto isSupported = [](Type type) {
+      return hasTokenShape(type) &&
+             (getElementType(type).isSignlessInteger(32) ||
+              isa<BFloat16Type, Float16Type, Float32Type>(
+                  getElementType(type)));
+    };
+    return !types.empty() && llvm::all_of(types, isSupported) &&
+           isa<FloatType>(getElementType(types[0]));
   };
   if (!isTokens(function.getArgumentTypes()) ||
       !isTokens(function.getResultTypes()))
-    return function.emitError("expected a layer to take one ?xN tensor of "
-                              "bf16, f16 or f32 and to return one, got ")
+    return function.emitError("expected a layer to take and to return ?xN "
+                              "tensors, the first of bf16, f16 or f32, got ")
            << function.getFunctionType();
   if (!function.getBody().hasOneBlock())
     return function.emitError("expected a layer to have a body of one block");
@@ -60,9 +72,16 @@ LogicalResult moe::verifyLayerFunction(func::FuncOp function) {
     if (!isa<func::ReturnOp>(op) &&
         !isa_and_present<MoeDialect>(op.getDialect()))
       return op.emitOpError("cannot stand in a layer, which holds moe ops");
-  if (isa<BlockArgument>(function.front().getTerminator()->getOperand(0)))
-    return function.emitError("expected a layer to compute its result, not to "
-                              "return its input");
+  DenseSet<Value> results;
+  for (Value result : function.front().getTerminator()->getOperands())
+    if (isa<BlockArgument>(result) || !results.insert(result).second)
+      return function.emitError("expected a layer to compute each result, not "
+                                "to return its input or one value twice");
+  llvm::StringSet<> names[2];
+  for (const Port &port : listPorts(function))
+    if (port.name.empty() || !names[port.isResult].insert(port.name).second)
+      return function.emitError("expected each further argument and result to "
+                                "have a moe.name of its own");
   return verifySharding(function);
 }
 
@@ -86,4 +105,19 @@ void moe::eraseUnusedOps(Block &block) {
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
     if (isOpTriviallyDead(&op))
       op.erase();
+}
+
+SmallVector<Port> moe::listPorts(func::FuncOp layer) {
+  SmallVector<Port> ports;
+  auto add = [&](Attribute name, StringRef fallback, Type type, bool isResult) {
+    auto text = dyn_cast_if_present<StringAttr>(name);
+    ports.push_back({text ? text.getValue() : fallback, type, isResult});
+  };
+  for (auto [index, type] : llvm::enumerate(layer.getArgumentTypes()))
+    add(layer.getArgAttr(index, kNameAttrName), index ? "" : "hidden_states",
+        type, false);
+  for (auto [index, type] : llvm::enumerate(layer.getResultTypes()))
+    add(layer.getResultAttr(index, kNameAttrName), index ? "" : "output", type,
+        true);
+  return ports;
 }

@@ -8,7 +8,16 @@
 
 namespace mlir::moe {
 
-/// `function` maps one tensor of tokens to another, with moe ops alone.
+/// An argument or a result of a layer.
+struct Port {
+  StringRef name;
+  Type type;
+  bool isResult;
+};
+/// The arguments, and then the results.
+SmallVector<Port> listPorts(func::FuncOp layer);
+
+/// `function` maps tensors of tokens to others, with moe ops alone.
 LogicalResult verifyLayerFunction(func::FuncOp function);
 
 /// The module's one function, verified so; null after a diagnostic. Beside it

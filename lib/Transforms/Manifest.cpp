@@ -13,10 +13,22 @@ namespace json = llvm::json;
 
 static std::string toString(Type type) { return llvm::formatv("{0}", type); }
 
-static json::Object describeTokens(Type type) {
-  auto buffer = cast<MemRefType>(type);
-  return json::Object{{"type", toString(buffer.getElementType())},
-                      {"width", buffer.getDimSize(1)}};
+static json::Array describeTensors(func::FuncOp variant, bool results) {
+  json::Array tensors;
+  unsigned count = variant.getNumArguments();
+  for (unsigned index = 1; index < count; ++index) {
+    if (results !=
+        (index + 1 == count || variant.getArgAttr(index, kResultAttrName)))
+      continue;
+    auto buffer = cast<MemRefType>(variant.getArgumentTypes()[index]);
+    auto name = variant.getArgAttrOfType<StringAttr>(index, kNameAttrName);
+    StringRef usual = results ? "output" : "hidden_states";
+    tensors.push_back(
+        json::Object{{"name", json::fixUTF8(name ? name.getValue() : usual)},
+                     {"type", toString(buffer.getElementType())},
+                     {"width", buffer.getDimSize(1)}});
+  }
+  return tensors;
 }
 
 static json::Object describeWeight(tile::WeightOp use) {
@@ -32,13 +44,18 @@ static json::Object describeWeight(tile::WeightOp use) {
     sources.push_back(
         json::Object{{"name", json::fixUTF8(weight.getSourceName())},
                      {"part", weight.getPart().value_or(0)},
-                     {"parts", weight.getParts().value_or(1)}});
+                     {"parts", weight.getParts().value_or(1)},
+                     {"interleaved", weight.getInterleaved()},
+                     {"transposed", weight.getTransposed()}});
   }
-  auto type = cast<ShapedType>(lookupWeight(use, names[0]).getType());
+  WeightOp first = lookupWeight(use, names[0]);
+  auto type = cast<ShapedType>(first.getType());
   json::Object result{{"type", toString(type.getElementType())},
                       {"shape", json::Array(type.getShape())},
+                      {"placed", first.getPlaced().value_or(0)},
+                      {"state", first.getState()},
                       {"sources", std::move(sources)}};
-  if (ShardAttr shard = lookupWeight(use, names[0]).getShardAttr()) {
+  if (ShardAttr shard = first.getShardAttr()) {
     json::Array dimensions;
     for (auto [axis, whole] : llvm::zip(shard.getAxes(), shard.getWhole()))
       dimensions.push_back(
@@ -120,8 +137,8 @@ std::string moe::writeManifest(const ModuleIndex &index) {
        json::Object{{"ep", mesh.getEp()},
                     {"tp", mesh.getTp()},
                     {"tokens", stringifyTokenLayout(mesh.getTokens())}}},
-      {"input", describeTokens(first.getArgumentTypes()[1])},
-      {"output", describeTokens(first.getArgumentTypes()[2])},
+      {"inputs", describeTensors(first, /*results=*/false)},
+      {"outputs", describeTensors(first, /*results=*/true)},
       {"weights", std::move(weights)},
       {"gpu_kernels", std::move(kernels)},
       {"variants", std::move(variants)}};

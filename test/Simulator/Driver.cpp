@@ -28,7 +28,6 @@ using Graph = std::vector<Work>;
 constexpr int kSuccess = 0;
 constexpr int kInvalidValue = 1;
 constexpr int kInvalidImage = 200;
-constexpr int kNotFound = 500;
 constexpr int kUnsupportedInCapture = 900;
 
 /// The size of each allocation, by its address.
@@ -241,8 +240,10 @@ int cuModuleUnload(Handle module) {
 int cuModuleGetFunction(Handle *function, Handle module, const char *name) {
   auto &program = *static_cast<Program *>(module);
   auto found = program.find(name);
-  return found == program.end() ? kNotFound
-                                : answer<Handle>(function, &found->second);
+  // compute-sanitizer counts every failed call as an error.
+  if (found == program.end())
+    fault("a module has no kernel " + std::string(name));
+  return answer<Handle>(function, &found->second);
 }
 int cuFuncSetAttribute(Handle function, int attribute, int value) {
   constexpr int kMaxDynamicSharedBytes = 8;

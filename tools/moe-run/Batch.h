@@ -4,29 +4,45 @@
 #define MOE_RUN_BATCH_H
 
 #include "Model.h"
+#include "MoeDialect/Reference/Reference.h"
 #include "MoeRuntime/TensorFile.h"
 
 namespace moerun {
 
-/// A tensor whose last dimension is the width, and the others the tokens.
-struct Batch : moert::HostTensor {
-  int64_t getWidth() const { return shape.back(); }
+/// A layer's inputs or its outputs, for the same tokens.
+struct Batch {
+  /// The dimensions that count tokens. Each tensor has these, then its width.
+  moert::Shape leading;
+  std::vector<moert::HostTensor> tensors;
+
+  static Batch makeZeros(const moert::Shape &leading,
+                         llvm::ArrayRef<moert::Manifest::Tokens> kinds);
+
   int64_t getNumTokens() const;
 
-  /// `count` tokens from `first` on, as f32.
-  std::vector<float> getTokens(int64_t first, int64_t count) const;
+  /// `count` tokens of one tensor, from `first` on.
+  std::vector<double> getValues(size_t tensor, int64_t first,
+                                int64_t count) const;
+  mlir::moe::ReferenceTensors getValues() const;
 
   /// `count` tokens from `first` on, going round to the start as needed.
   Batch cut(int64_t first, int64_t count) const;
 
-  /// A batch of the same tokens and another width and type, all zeros.
-  Batch reshapeFor(const moert::Manifest::Tokens &kind) const;
+  /// The bytes of all tensors, in order.
+  std::string getBytes() const;
 };
 
-/// Reads `--input`, in the model's type.
-Result<Batch> readBatch(const std::string &path, const Model &model);
+/// Reads `--input` and `--routing`, in the model's types.
+Result<Batch> readBatch(const Options &options, const Model &model);
 
 Batch makeRandomBatch(const Model &model, int64_t numTokens, uint64_t seed);
+
+/// Writes `--output` and `--record-routing`.
+Status writeBatch(const Batch &outputs, const Options &options,
+                  const Model &model);
+
+/// Whether `--routing` holds weights as well as ids.
+Result<bool> hasRoutingWeights(const std::string &path);
 
 } // namespace moerun
 

@@ -77,8 +77,7 @@ Result<Workload> moerun::makeWorkload(Runner &runner, int64_t numTokens,
     if (!runner.team.leads())
       continue;
     MOE_ASSIGN(auto cost, mlir::moe::measureCost(*model.module, *model.weights,
-                                                 batch.getTokens(0, numTokens),
-                                                 numTokens));
+                                                 batch.getValues(), numTokens));
     workload.cost.flops += cost.flops / static_cast<double>(numForwards);
     workload.cost.bytes += cost.bytes / static_cast<double>(numForwards);
   }
@@ -88,12 +87,11 @@ Result<Workload> moerun::makeWorkload(Runner &runner, int64_t numTokens,
 static Status measure(Runner &runner, const Workload &workload, bool quick,
                       BenchResult &result) {
   int64_t numTokens = workload.numTokens;
-  MOE_ASSIGN(Buffer output, runner.allocateOutput(numTokens));
+  MOE_ASSIGN(DeviceBatch output, runner.allocateOutputs(numTokens));
   auto recordUpTo = [&](int64_t launches) {
     return runner.record(numTokens, [&, launches]() -> Status {
-      for (const Buffer &in : workload.inputs)
-        MOE_TRY(runner.forward(
-            {numTokens, in.get(), output.get(), 0, {}, {}, launches}));
+      for (const DeviceBatch &in : workload.inputs)
+        MOE_TRY(runner.forward(in, output, launches));
       return {};
     });
   };

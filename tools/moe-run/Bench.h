@@ -21,7 +21,7 @@ struct BenchResult {
 /// Batches of one size on the device, which timed forwards take in turn.
 struct Workload {
   int64_t numTokens = 0;
-  std::vector<moert::Buffer> inputs;
+  std::vector<DeviceBatch> inputs;
   /// The mean over the batches.
   mlir::moe::LayerCost cost{0, 0};
 };

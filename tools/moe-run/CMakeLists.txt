@@ -3,6 +3,7 @@ moe_add_tool(moe-run SOURCES
   Bench.cpp
   Check.cpp
   Job.cpp
+  Loads.cpp
   Model.cpp
   Options.cpp
   PlanReport.cpp

@@ -33,8 +33,9 @@ chooseSample(const Model &model, const Batch &input, const Batch &output) {
   constexpr double kAffordableFlops = 4e9;
   constexpr int64_t kFewest = 32;
   int64_t numTokens = input.getNumTokens();
-  MOE_ASSIGN(moe::LayerCost one, moe::measureCost(*model.module, *model.weights,
-                                                  input.getTokens(0, 1), 1));
+  MOE_ASSIGN(moe::LayerCost one,
+             moe::measureCost(*model.module, *model.weights,
+                              input.cut(0, 1).getValues(), 1));
   auto affordable = static_cast<int64_t>(kAffordableFlops / (one.flops + 1));
   int64_t count = std::min(numTokens, std::max(kFewest, affordable));
 
@@ -44,7 +45,7 @@ chooseSample(const Model &model, const Batch &input, const Batch &output) {
   // An unwritten output shows as NaN, so those tokens are always looked at.
   for (int64_t token = 0, added = 0; token < numTokens && added < kFewest;
        ++token)
-    if (!areFinite(output.getTokens(token, 1)))
+    if (!areFinite(output.getValues(0, token, 1)))
       added += sample.insert(token).second;
   return sample;
 }
@@ -57,9 +58,10 @@ Result<CheckResult> moerun::check(const Model &model, const Batch &input,
     return result;
 
   MOE_ASSIGN(std::set<int64_t> sample, chooseSample(model, input, output));
-  std::vector<float> tokens;
-  for (int64_t token : sample)
-    llvm::append_range(tokens, input.getTokens(token, 1));
+  moe::ReferenceTensors tokens(input.tensors.size());
+  for (auto [index, values] : llvm::enumerate(tokens))
+    for (int64_t token : sample)
+      llvm::append_range(values, input.getValues(index, token, 1));
   MOE_ASSIGN(moe::ReferenceResult reference,
              moe::runReference(*model.module, *model.weights, tokens,
                                static_cast<int64_t>(sample.size())));
@@ -67,9 +69,9 @@ Result<CheckResult> moerun::check(const Model &model, const Batch &input,
   double difference = 0;
   double norm = 0;
   for (auto [index, token] : llvm::enumerate(sample)) {
-    auto expected = ArrayRef(reference.output)
-                        .slice(index * output.getWidth(), output.getWidth());
-    std::vector<float> actual = output.getTokens(token, 1);
+    std::vector<double> actual = output.getValues(0, token, 1);
+    auto expected = ArrayRef(reference.outputs[0])
+                        .slice(index * actual.size(), actual.size());
     // Either choice is right at a near tie, as long as it gives numbers.
     bool isNearTie = reference.nearTie[index] && areFinite(actual);
     result.numNearTies += isNearTie;
@@ -88,10 +90,11 @@ Result<CheckResult> moerun::check(const Model &model, const Batch &input,
 Result<Batch> moerun::runReference(const Model &model, const Batch &input) {
   int64_t numTokens = input.getNumTokens();
   MOE_ASSIGN(moe::ReferenceResult reference,
-             moe::runReference(*model.module, *model.weights,
-                               input.getTokens(0, numTokens), numTokens));
-  Batch output = input.reshapeFor(model.output);
-  moert::convert(reference.output.data(), moert::DType::F64, output.data.data(),
-                 output.type, reference.output.size());
+             moe::runReference(*model.module, *model.weights, input.getValues(),
+                               numTokens));
+  Batch output = Batch::makeZeros(input.leading, model.outputs);
+  for (auto [values, tensor] : llvm::zip(reference.outputs, output.tensors))
+    moert::convert(values.data(), moert::DType::F64, tensor.data.data(),
+                   tensor.type, values.size());
   return output;
 }

@@ -18,7 +18,8 @@ struct CheckResult {
   bool passed() const { return error <= limit; }
 };
 
-/// Compares all tokens, or an even sample where that would take long.
+/// Compares the first output of all tokens, or an even sample where that would
+/// take long.
 Result<CheckResult> check(const Model &model, const Batch &input,
                           const Batch &output);
 

@@ -48,6 +48,10 @@ private:
   Run describe(const moert::Manifest &manifest, int64_t count,
                const std::string &schedule);
   Status measure(Run &run);
+  Status addResult(Run run, const Batch &input);
+  void addLoads(ArrayRef<int64_t> loads);
+  Status runBatch(const Batch &input, const std::string &schedule);
+  Status writeFiles();
   Status runBatches(const std::string &schedule);
   Status runReferenceOnly();
   Status runCompiled();
@@ -75,7 +79,7 @@ Status Job::prepareInputs() {
   int64_t limit = options.maxTokens ? options.maxTokens : model.maxTokens;
   counts = options.tokens;
   if (!options.input.empty()) {
-    MOE_ASSIGN(Batch batch, readBatch(options.input, model));
+    MOE_ASSIGN(Batch batch, readBatch(options, model));
     if (counts.empty())
       counts = {batch.getNumTokens()};
     if (int64_t most = *llvm::max_element(counts); most > batch.getNumTokens())
@@ -131,19 +135,21 @@ Status Job::compareSettings() {
   llvm::raw_string_ostream(layer) << *model.module;
   MOE_ASSIGN(moe::Sharding sharding, program.getPlan().getSharding());
   auto text = [](auto value) { return std::to_string(value); };
-  auto bytes =
-      given ? StringRef(reinterpret_cast<const char *>(given->data.data()),
-                        given->data.size())
-            : "";
+  std::string bytes = given ? given->getBytes() : "";
+  std::string placements;
+  for (const moert::Placement &placement : model.placements)
+    placements += placement.toJson();
   return team.agreeOn(
       {{"the version", MOE_VERSION},
-       {"the type", moert::nameOf(model.input.type)},
+       {"the type", moert::nameOf(model.inputs[0].type)},
        {"the layer's digest", digest(layer)},
        {"the target",
         target.compile.schedule.target + (options.emulate ? ", emulated" : "")},
        {"--tokens", list(counts)},
        {"--rank-tokens", list(options.rankTokens)},
        {"the input's digest", digest(bytes)},
+       {"the placements' digest", digest(placements)},
+       {"--record-loads", text(!options.recordLoads.empty())},
        {"--seed", text(options.seed)},
        {"having random weights", text(model.hasRandomWeights)},
        {"the sharding", moerun::describe(sharding)},
@@ -189,30 +195,67 @@ Status Job::measure(Run &run) {
   return {};
 }
 
+Status Job::addResult(Run run, const Batch &input) {
+  if (team.leads() && !options.solo)
+    run.outputRms = getRms(output);
+  if (team.leads() && options.check) {
+    MOE_ASSIGN(run.check, check(model, input, output));
+  }
+  add(std::move(run));
+  return {};
+}
+
+void Job::addLoads(ArrayRef<int64_t> loads) {
+  if (!report.loads)
+    report.loads = {std::vector<int64_t>(loads.size()), {}};
+  for (auto [sum, load] : llvm::zip(report.loads->experts, loads))
+    sum += load;
+  moert::Placement placement = model.placements.empty()
+                                   ? moert::Placement::inOrder(model.numExperts)
+                                   : model.placements[0];
+  report.loads->ranks = placement.getRankLoads(report.loads->experts,
+                                               runner->getManifest().mesh.ep);
+}
+
+Status Job::runBatch(const Batch &input, const std::string &schedule) {
+  Run run = describe(runner->getManifest(), input.getNumTokens(), schedule);
+  Run rearranged = run;
+  MOE_ASSIGN(Runner::Outcome outcome, runner->run(input, options.check));
+  output = std::move(outcome.output);
+  double ranks = team.hasOthers() ? options.sharding.ranks : 1;
+  if (report.plan)
+    run.bytesAndRows = {outcome.traffic.bytes / ranks,
+                        outcome.traffic.rows / ranks};
+  if (!outcome.loads.empty() && &schedule == options.schedules.data())
+    addLoads(outcome.loads);
+  if (!options.placements.empty())
+    run.placement = options.placements[0];
+  MOE_TRY(measure(run));
+  MOE_TRY(addResult(std::move(run), input));
+  if (options.placements.size() <= 1)
+    return {};
+
+  MOE_ASSIGN(std::vector<Batch> outputs, runner->rearrange(input));
+  for (auto [path, result] :
+       llvm::zip(llvm::drop_begin(options.placements), outputs)) {
+    rearranged.placement = path;
+    output = std::move(result);
+    MOE_TRY(addResult(rearranged, input));
+  }
+  return {};
+}
+
 Status Job::runBatches(const std::string &schedule) {
   bool takesWholeFile = given && options.tokens.empty();
   for (int64_t count : counts) {
     Batch own = takesWholeFile ? Batch() : getBatch(count, 0);
     const Batch &input = takesWholeFile ? *given : own;
-    Run run{count, schedule, {}, {}, {}, {}};
     if (runner) {
-      run = describe(runner->getManifest(), count, schedule);
-      MOE_ASSIGN(Runner::Outcome outcome, runner->run(input, options.check));
-      output = std::move(outcome.output);
-      double ranks = team.hasOthers() ? options.sharding.ranks : 1;
-      if (report.plan)
-        run.bytesAndRows = {outcome.traffic.bytes / ranks,
-                            outcome.traffic.rows / ranks};
-      MOE_TRY(measure(run));
-    } else {
-      MOE_ASSIGN(output, runReference(model, input));
+      MOE_TRY(runBatch(input, schedule));
+      continue;
     }
-    if (team.leads() && !options.solo)
-      run.outputRms = getRms(output);
-    if (team.leads() && options.check) {
-      MOE_ASSIGN(run.check, check(model, input, output));
-    }
-    add(std::move(run));
+    MOE_ASSIGN(output, runReference(model, input));
+    MOE_TRY(addResult({count, schedule, {}, {}, {}, {}}, input));
   }
   return {};
 }
@@ -286,14 +329,22 @@ Status Job::runReferenceOnly() {
   return runBatches("");
 }
 
+Status Job::writeFiles() {
+  if (report.loads)
+    MOE_TRY(moert::writeFileAtomically(
+        options.recordLoads, {moert::loadsToJson(report.loads->experts)}));
+  return output.tensors.empty() ? Status() : writeBatch(output, options, model);
+}
+
 Status Job::run() {
-  if (!options.output.empty() && team.leads())
-    MOE_TRY(moert::checkTensorFilePath(options.output));
+  for (const std::string &path : {options.output, options.recordRouting})
+    if (!path.empty() && team.leads())
+      MOE_TRY(moert::checkTensorFilePath(path));
   MOE_TRY(prepareInputs());
   if (model.hasRandomWeights && team.leads())
     note("using random weights, from seed " + std::to_string(options.seed));
 
-  report.dtype = model.input.type;
+  report.dtype = model.inputs[0].type;
   report.emulated = options.emulate;
   report.explains = options.explain;
   MOE_TRY(options.target == TargetChoice::Reference ? runReferenceOnly()
@@ -302,14 +353,15 @@ Status Job::run() {
   if (team.leads()) {
     if (options.json)
       printJson(llvm::outs(), report);
+    else if (report.loads)
+      printLoads(llvm::outs(), *report.loads);
     llvm::outs().flush();
     for (const Run &run : report.runs)
       if (run.check && !run.check->passed())
         return fail("the check failed at ", run.numTokens,
                     " tokens: the relative error is ", run.check->error,
                     ", and the limit ", run.check->limit);
-    if (!options.output.empty())
-      MOE_TRY(moert::writeTensorFile(options.output, "output", output));
+    MOE_TRY(writeFiles());
   }
   // All ranks end with the same status.
   return team.meet("writing the result");
@@ -334,7 +386,7 @@ Status moerun::explainPlans(Program &program) {
   Report report;
   report.device = "no device";
   report.target = "sm_90a";
-  report.dtype = program.model.input.type;
+  report.dtype = program.model.inputs[0].type;
   report.isCached = false;
   report.plan = &program.getPlan();
   report.explains = true;

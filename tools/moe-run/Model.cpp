@@ -2,17 +2,18 @@
 
 #include "Model.h"
 
+#include "Batch.h"
 #include "MoeDialect/Import/Import.h"
 #include "MoeDialect/Moe/Moe.h"
 #include "MoeRuntime/Checkpoint.h"
 #include "Transforms/Layer.h"
+#include "Transforms/Manifest.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/FileSystem.h"
 
 using namespace mlir;
 using namespace moerun;
 using moert::Checkpoint;
-using moert::DType;
 using moert::fail;
 namespace fs = llvm::sys::fs;
 
@@ -48,7 +49,8 @@ static Status importLayer(MLIRContext &context, const Options &options,
     auto opened = Checkpoint::open(options.model);
     if (opened.ok())
       checkpoint = std::move(*opened);
-    else if (options.emit == Level::None && !options.onlyPlans())
+    else if (options.emit == Level::None && !options.onlyPlans() &&
+             options.balance.empty())
       return opened.error();
   } else if (!StringRef(config).ends_with(".json")) {
     return fail(options.model, " is not a model: expected a checkpoint's "
@@ -62,10 +64,69 @@ static Status importLayer(MLIRContext &context, const Options &options,
   return {};
 }
 
-static moert::Manifest::Tokens describe(Type tokens) {
-  Type element = moe::getElementType(tokens);
-  DType narrow = element.isBF16() ? DType::BF16 : DType::F16;
-  return {element.isF32() ? DType::F32 : narrow, moe::getWidth(tokens)};
+static moert::Manifest::Tokens describe(const moe::Port &port) {
+  return {port.name.str(), moe::toDType(cast<ShapedType>(port.type)),
+          moe::getWidth(port.type)};
+}
+
+/// What its users can make sense of. For experts, -1 is no choice.
+static IdRange findIdRange(Value ids) {
+  for (Operation *user : ids.getUsers()) {
+    if (auto lookup = dyn_cast<moe::LookupOp>(user))
+      return {0, cast<ShapedType>(
+                     moe::lookupWeight(user, lookup.getWeightAttr()).getType())
+                     .getDimSize(0)};
+    if (auto route = dyn_cast<moe::RouteOp>(user))
+      return {-1, moe::getWidth(route.getLogits().getType())};
+    if (auto dispatch = dyn_cast<moe::DispatchOp>(user))
+      return {-1, dispatch.getRows().getType().getNumGroups()};
+  }
+  return {};
+}
+
+static Status exposeRouting(const Options &options, func::FuncOp layer,
+                            Model &model) {
+  model.numOwnInputs = layer.getNumArguments();
+  model.numWantedOutputs = layer.getNumResults() + options.outputs.size();
+  moe::MoeExposeRoutingOptions exposed;
+  exposed.outputs.assign(options.outputs.begin(), options.outputs.end());
+  if (!options.recordRouting.empty() &&
+      !llvm::is_contained(exposed.outputs, "topk_ids"))
+    exposed.outputs.push_back("topk_ids");
+  exposed.giveIds = !options.routing.empty();
+  if (exposed.giveIds) {
+    MOE_ASSIGN(exposed.giveWeights, hasRoutingWeights(options.routing));
+  }
+  if (!exposed.giveIds && exposed.outputs.empty())
+    return {};
+  PassManager passes(layer.getContext());
+  passes.addPass(moe::createMoeExposeRouting(exposed));
+  return succeeded(passes.run(*model.module))
+             ? Status()
+             : fail("cannot expose the layer's routing");
+}
+
+static Status describeLayer(const Options &options, func::FuncOp layer,
+                            Model &model) {
+  for (const moe::Port &port : moe::listPorts(layer))
+    (port.isResult ? model.outputs : model.inputs).push_back(describe(port));
+  for (Value argument : layer.getArguments())
+    model.idRanges.push_back(findIdRange(argument));
+  model.maxTokens = moe::getMaxTokens(layer).value_or(0);
+  if (auto all = layer.getOps<moe::DispatchOp>(); !all.empty()) {
+    moe::DispatchOp dispatch = *all.begin();
+    model.numExperts = dispatch.getRows().getType().getNumGroups();
+    if (auto route = dispatch.getIds().getDefiningOp<moe::RouteOp>();
+        route && route.getGroups())
+      model.numGroups = route.getGroupsAttr().getCount();
+  }
+  for (const std::string &path : options.placements) {
+    MOE_ASSIGN(model.placements.emplace_back(), moert::Placement::read(path));
+    if (model.placements.back().numExperts != model.numExperts)
+      return fail(path, " places ", model.placements.back().numExperts,
+                  " experts, but the layer has ", model.numExperts);
+  }
+  return {};
 }
 
 Result<Model> moerun::loadModel(MLIRContext &context, llvm::SourceMgr &sources,
@@ -84,16 +145,15 @@ Result<Model> moerun::loadModel(MLIRContext &context, llvm::SourceMgr &sources,
   if (model.module.get()->hasAttr(moe::kMeshAttrName))
     return fail(options.model,
                 " is one rank's layer; give the whole layer and --ranks");
-  model.input = describe(layer.getArgumentTypes()[0]);
-  model.output = describe(layer.getResultTypes()[0]);
-  model.maxTokens = moe::getMaxTokens(layer).value_or(0);
-  if (options.dtype && *options.dtype != model.input.type)
+  MOE_TRY(exposeRouting(options, layer, model));
+  MOE_TRY(describeLayer(options, layer, model));
+  if (options.dtype && *options.dtype != model.inputs[0].type)
     return fail("--dtype ", moert::nameOf(*options.dtype), " differs from the ",
-                moert::nameOf(model.input.type), " that ", options.model,
+                moert::nameOf(model.inputs[0].type), " that ", options.model,
                 " states; change the types there");
 
   model.hasRandomWeights = !model.weights;
   if (model.hasRandomWeights)
-    model.weights = moert::makeRandomSource(options.seed);
+    model.weights = moert::makeRandomSource(options.seed, model.numExperts);
   return model;
 }

@@ -4,18 +4,34 @@
 #define MOE_RUN_MODEL_H
 
 #include "MoeRuntime/Manifest.h"
+#include "MoeRuntime/Placement.h"
 #include "Options.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "llvm/Support/SourceMgr.h"
 
 namespace moerun {
 
+/// The values that an input of integers may hold.
+struct IdRange {
+  int64_t least = INT32_MIN;
+  int64_t limit = INT32_MAX;
+};
+
 struct Model {
   mlir::OwningOpRef<mlir::ModuleOp> module;
   std::unique_ptr<moert::TensorSource> weights;
   bool hasRandomWeights = false;
-  moert::Manifest::Tokens input{};
-  moert::Manifest::Tokens output{};
+  std::vector<moert::Manifest::Tokens> inputs;
+  std::vector<IdRange> idRanges;
+  std::vector<moert::Manifest::Tokens> outputs;
+  /// The rest are for `--routing` and `--record-routing`.
+  size_t numOwnInputs = 0;
+  size_t numWantedOutputs = 0;
+  std::vector<moert::Placement> placements;
+  /// Of the first `moe.dispatch`, and the groups that its routing keeps some
+  /// of.
+  int64_t numExperts = 1;
+  int64_t numGroups = 1;
   /// The layer's own `moe.max_tokens`, or 0.
   int64_t maxTokens = 0;
 };

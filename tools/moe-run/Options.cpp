@@ -40,6 +40,29 @@ struct Flags {
   Text output{"output", cl::value_desc("file"),
               cl::desc(".safetensors with 'output', or .npy")};
 
+  cl::list<std::string> outputs{
+      "outputs", cl::CommaSeparated, cl::value_desc("names"),
+      cl::desc("Add router_logits, topk_ids or topk_weights to --output")};
+  Text routing{"routing", cl::value_desc("file"),
+               cl::desc("Force its 'topk_ids', and any 'topk_weights'")};
+  Text recordRouting{"record-routing", cl::value_desc("file"),
+                     cl::desc("Keep the chosen ids, for --routing")};
+  cl::list<std::string> placements{
+      "placement", cl::value_desc("file"),
+      cl::desc(
+          "Which slot holds which expert; repeat to change it while running")};
+  Text recordLoads{"record-loads", cl::value_desc("file"),
+                   cl::desc("Count and show how often each expert is chosen")};
+  Text balance{
+      "balance", cl::value_desc("file"),
+      cl::desc("Run nothing; write a placement for these loads to -o")};
+  Opt<int64_t> spareSlots{
+      "spare-slots", cl::value_desc("N"),
+      cl::desc("With --balance: slots for copies of heavy experts")};
+  Opt<int64_t> nodes{
+      "nodes", cl::value_desc("N"), cl::init(1),
+      cl::desc("With --balance: keep each group of experts on one of N nodes")};
+
   Opt<TargetChoice> target{
       "target", cl::desc("Where to run"),
       cl::values(
@@ -113,8 +136,10 @@ struct Flags {
                  clEnumValN(Level::Nvvm, "nvvm", "NVVM kernels and host code"),
                  clEnumValN(Level::Ptx, "ptx", "One file for ptxas"),
                  clEnumValN(Level::Module, "module", "Not available yet"))};
-  Text emitPath{"o", cl::value_desc("file"),
-                cl::desc("Where --emit writes (default: standard output)")};
+  Text emitPath{
+      "o", cl::value_desc("file"),
+      cl::desc(
+          "Where --emit (by default to standard output) or --balance writes")};
 
   Opt<bool> check{"check", cl::desc("Compare with the scalar reference")};
   Opt<int64_t> replays{
@@ -199,6 +224,38 @@ static Status readRanks(const Flags &flags, Options &o) {
   return {};
 }
 
+static Status checkRouting(const Options &o) {
+  bool runs = o.emit == Level::None;
+  if (runs && !o.outputs.empty() && o.output.empty())
+    return fail("--outputs needs --output");
+  if (runs && !o.routing.empty() && o.input.empty())
+    return fail("--routing needs --input");
+  bool isOneResult = o.tokens.size() <= 1 && o.schedules.size() == 1 &&
+                     o.placements.size() <= 1;
+  if (!o.recordRouting.empty() && (!isOneResult || o.solo))
+    return fail("--record-routing takes one result, of all ranks");
+  if (!o.output.empty() && o.placements.size() > 1)
+    return fail("--output takes one result; give one --placement");
+  if ((!o.recordRouting.empty() || !o.recordLoads.empty()) && !runs)
+    return fail("--emit runs nothing, so it records nothing");
+  if ((!o.placements.empty() || !o.recordLoads.empty()) &&
+      (o.target == TargetChoice::Reference || o.solo))
+    return fail(
+        "--target reference and --solo take no --placement or --record-loads");
+  if (o.balance.empty())
+    return o.spareSlots == 0 && o.nodes == 1
+               ? Status()
+               : fail("--spare-slots and --nodes need --balance");
+  if (o.emitPath.empty() || o.spareSlots < 0 || o.nodes < 1)
+    return fail(
+        "--balance needs -o, 0 or more --spare-slots, and 1 or more --nodes");
+  if (!runs || o.check || o.bench || o.explain || !o.input.empty() ||
+      !o.output.empty() || !o.recordLoads.empty() || !o.recordRouting.empty() ||
+      !o.placements.empty())
+    return fail("--balance runs nothing, and writes only a placement");
+  return {};
+}
+
 /// Refuses every option that the others would leave without effect.
 static Status checkCombination(const Options &o) {
   for (int64_t count : o.tokens)
@@ -228,7 +285,7 @@ static Status checkCombination(const Options &o) {
     return fail("--target reference compiles nothing, so it takes no --check, "
                 "--bench, --explain, --emit or --schedule");
   if (o.emit == Level::None)
-    return o.emitPath.empty()
+    return o.emitPath.empty() || !o.balance.empty()
                ? Status()
                : fail("-o goes with --emit; --output names the result's file");
   if (o.emit == Level::Module)
@@ -264,6 +321,14 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   o.input = flags.input;
   o.tokens = flags.tokens;
   o.output = flags.output;
+  o.outputs = flags.outputs;
+  o.routing = flags.routing;
+  o.recordRouting = flags.recordRouting;
+  o.placements = flags.placements;
+  o.recordLoads = flags.recordLoads;
+  o.balance = flags.balance;
+  o.spareSlots = flags.spareSlots;
+  o.nodes = flags.nodes;
   o.target = flags.target;
   o.emulate = flags.emulate;
   o.instructions = flags.instructions;
@@ -284,6 +349,7 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   o.json = flags.json;
   o.explain = flags.explain;
   MOE_TRY(readRanks(flags, o));
+  MOE_TRY(checkRouting(o));
   MOE_TRY(checkCombination(o));
   return o;
 }

@@ -35,6 +35,17 @@ struct Options {
   std::vector<int64_t> tokens;
   std::string output;
 
+  /// Results of the routing to add to `output`.
+  std::vector<std::string> outputs;
+  std::string routing;
+  std::string recordRouting;
+  std::vector<std::string> placements;
+  std::string recordLoads;
+  /// The loads to make a placement from, in place of running.
+  std::string balance;
+  int64_t spareSlots = 0;
+  int64_t nodes = 1;
+
   TargetChoice target = TargetChoice::Auto;
   bool emulate = false;
   /// Empty for all that the CPU has.
@@ -72,7 +83,7 @@ struct Options {
   /// Whether just the plan is wanted.
   bool onlyPlans() const {
     return explain && sharding.ranks > 1 && !check && !bench && input.empty() &&
-           output.empty();
+           output.empty() && recordRouting.empty() && recordLoads.empty();
   }
 };
 

@@ -37,17 +37,26 @@ Status Program::plan(moe::MoeShardOptions sharding, ArrayRef<int64_t> counts) {
     plannedCounts = counts;
     sharding.maxTokens = std::max<int64_t>(1, *llvm::max_element(counts));
   }
-  MOE_ASSIGN(plans, moe::planSharding(*model.module, sharding));
+  sharded = ModuleOp(*model.module).clone();
+  if (!model.placements.empty() || !options.recordLoads.empty()) {
+    int64_t slots = 0;
+    for (const moert::Placement &placement : model.placements)
+      slots = std::max(slots, placement.getNumSlots());
+    PassManager passes(sharded->getContext());
+    passes.addPass(moe::createMoePlaceExperts({slots}));
+    if (failed(passes.run(*sharded)))
+      return fail("cannot put the layer's experts in slots");
+  }
+  MOE_ASSIGN(plans, moe::planSharding(*sharded, sharding));
   return {};
 }
 
 Result<ModuleOp> Program::getShardedLayer() {
   std::lock_guard<std::recursive_mutex> lock(mutex);
-  if (!sharded) {
+  if (!isSharded) {
     MOE_ASSIGN(moe::Sharding sharding, plans->getSharding());
-    OwningOpRef<ModuleOp> copy = ModuleOp(*model.module).clone();
-    MOE_TRY(moe::applySharding(*copy, sharding));
-    sharded = std::move(copy);
+    MOE_TRY(moe::applySharding(*sharded, sharding));
+    isSharded = true;
   }
   return *sharded;
 }

@@ -39,6 +39,7 @@ private:
   std::vector<int64_t> plannedCounts;
   std::optional<mlir::moe::ShardingPlan> plans;
   mlir::OwningOpRef<mlir::ModuleOp> sharded;
+  bool isSharded = false;
   /// By forced schedule.
   std::map<std::string, Result<mlir::moe::CompiledLayer>> compiled;
 };

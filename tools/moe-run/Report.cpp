@@ -15,9 +15,10 @@ namespace json = llvm::json;
 double moerun::getRms(const Batch &batch) {
   double sum = 0;
   for (int64_t token = 0, end = batch.getNumTokens(); token < end; ++token)
-    for (double value : batch.getTokens(token, 1))
+    for (double value : batch.getValues(0, token, 1))
       sum += value * value;
-  auto count = static_cast<double>(batch.getNumTokens() * batch.getWidth());
+  auto count =
+      static_cast<double>(batch.getNumTokens() * batch.tensors[0].shape.back());
   return count > 0 ? std::sqrt(sum / count) : 0;
 }
 
@@ -59,6 +60,8 @@ static json::Object describeRun(const Run &run) {
                                    {"floor_us", number(bench->floor)},
                                    {"tflops", bench->teraflops},
                                    {"gbps", bench->gigabytesPerSecond}};
+  if (!run.placement.empty())
+    object["placement"] = json::fixUTF8(run.placement);
   if (!run.dispatcher.empty())
     object["dispatcher"] = run.dispatcher;
   if (run.forecast)
@@ -83,6 +86,8 @@ void moerun::printJson(llvm::raw_ostream &os, const Report &report) {
                     {"compile_seconds", report.compileSeconds},
                     {"cached", report.isCached},
                     {"runs", std::move(runs)}};
+  if (report.loads)
+    root["loads"] = toJson(*report.loads);
   if (const auto *plan = report.plan) {
     if (plan->chosen)
       root["sharding"] = toJson(plan->candidates[*plan->chosen].sharding);
@@ -117,6 +122,8 @@ void moerun::printRun(llvm::raw_ostream &os, const Run &run, bool explain) {
     os << formatv("output RMS {0:f4}", *run.outputRms);
   else
     os << (run.bench ? "rank 0 alone" : "not run");
+  if (!run.placement.empty())
+    os << ", placed by " << run.placement;
   if (!run.forcedSchedule.empty())
     os << ", forcing " << run.forcedSchedule;
   os << '\n';

@@ -5,6 +5,7 @@
 
 #include "Bench.h"
 #include "Check.h"
+#include "Loads.h"
 #include "MoeDialect/Transforms/Planner.h"
 
 namespace moerun {
@@ -17,6 +18,7 @@ struct Run {
   std::optional<double> outputRms;
   std::optional<CheckResult> check;
   std::optional<BenchResult> bench;
+  std::string placement{};
   /// These are for several ranks. The traffic is a rank's, on average.
   std::string dispatcher{};
   std::optional<mlir::moe::Forecast> forecast{};
@@ -33,6 +35,7 @@ struct Report {
   int64_t windowBytes = 0;
   /// Null on one rank.
   const mlir::moe::ShardingPlan *plan = nullptr;
+  std::optional<Loads> loads;
   bool explains = false;
   bool sharesDevice = false;
   /// Over all schedules.

@@ -5,7 +5,6 @@
 #include "Program.h"
 
 using namespace moerun;
-using moert::Buffer;
 
 Status Runner::prepare(mlir::moe::CompiledLayer compiled) {
   executor.reset();
@@ -18,8 +17,11 @@ Status Runner::prepare(mlir::moe::CompiledLayer compiled) {
                                         "the workspace"));
   if (!keepsWeights) {
     weights = {};
-    MOE_ASSIGN(weights, moert::loadWeights(getManifest(), team.getRank(),
-                                           *model.weights, device));
+    MOE_ASSIGN(weights, moert::Weights::load(getManifest(), team.getRank(),
+                                             *model.weights, device,
+                                             model.placements.empty()
+                                                 ? nullptr
+                                                 : model.placements.data()));
   }
   if (team.options.solo) {
     communicator = moert::makeEcho(device, getManifest());
@@ -33,31 +35,40 @@ int64_t Runner::getOwnTokens(int64_t numTokens) const {
   return shareOut(team.options, numTokens)[team.getRank()];
 }
 
-Status Runner::store(const Batch &batch, void *to) {
-  if (getOwnTokens(batch.getNumTokens()) == batch.getNumTokens())
-    return device.upload(to, batch.data.data(), batch.data.size());
-  Batch share = team.takeShare(batch);
-  return device.upload(to, share.data.data(), share.data.size());
+Result<DeviceBatch>
+Runner::allocate(int64_t numTokens,
+                 llvm::ArrayRef<moert::Manifest::Tokens> kinds) {
+  DeviceBatch batch{numTokens, {}, {}};
+  for (const moert::Manifest::Tokens &kind : kinds) {
+    MOE_ASSIGN(batch.buffers.emplace_back(),
+               device.allocate(kind.getBytes(getOwnTokens(numTokens)),
+                               "the tensor '" + kind.name + "'"));
+    batch.pointers.push_back(batch.buffers.back().get());
+  }
+  return batch;
 }
 
-Result<Buffer> Runner::upload(const Batch &batch) {
-  size_t bytes = model.input.getBytes(getOwnTokens(batch.getNumTokens()));
-  MOE_ASSIGN(Buffer buffer, device.allocate(bytes, "the input"));
-  MOE_TRY(store(batch, buffer.get()));
-  return buffer;
+Status Runner::store(const Batch &batch, const DeviceBatch &to) {
+  bool isAll = getOwnTokens(to.numTokens) == to.numTokens;
+  Batch share = isAll ? Batch() : team.takeShare(batch);
+  for (auto [tensor, pointer] :
+       llvm::zip((isAll ? batch : share).tensors, to.pointers))
+    MOE_TRY(device.upload(pointer, tensor.data.data(), tensor.data.size()));
+  return {};
 }
 
-Result<Buffer> Runner::allocateOutput(int64_t numTokens) {
-  return device.allocate(model.output.getBytes(getOwnTokens(numTokens)),
-                         "the output");
+Result<DeviceBatch> Runner::upload(const Batch &batch) {
+  MOE_ASSIGN(DeviceBatch inputs, allocate(batch.getNumTokens(), model.inputs));
+  MOE_TRY(store(batch, inputs));
+  return inputs;
 }
 
-Status Runner::forward(moert::ForwardArguments arguments) {
-  arguments.groupTokens = team.getGroupTokens(arguments.numTokens);
-  arguments.numTokens = getOwnTokens(arguments.numTokens);
-  arguments.workspace = workspace.get();
-  arguments.weights = weights.pointers.data();
-  return executor->forward(arguments);
+Status Runner::forward(const DeviceBatch &inputs, const DeviceBatch &outputs,
+                       int64_t maxLaunches) {
+  return executor->forward(
+      {getOwnTokens(inputs.numTokens), inputs.pointers.data(),
+       outputs.pointers.data(), team.getGroupTokens(inputs.numTokens),
+       workspace.get(), weights.getPointers(), maxLaunches});
 }
 
 Result<moert::Replay> Runner::record(int64_t numTokens,
@@ -72,93 +83,134 @@ Result<moert::Replay> Runner::record(int64_t numTokens,
   });
 }
 
-Status Runner::poison(void *output, int64_t numTokens) {
+Status Runner::poison(const DeviceBatch &outputs) {
   constexpr uint8_t kNan = 0xff;
-  MOE_TRY(
-      device.fill(workspace.get(), kNan, getManifest().getWorkspaceBytes()));
-  return device.fill(output, kNan,
-                     model.output.getBytes(getOwnTokens(numTokens)));
+  for (auto [kind, pointer] : llvm::zip(model.outputs, outputs.pointers))
+    MOE_TRY(device.fill(pointer, kNan,
+                        kind.getBytes(getOwnTokens(outputs.numTokens))));
+  return device.fill(workspace.get(), kNan, getManifest().getWorkspaceBytes());
 }
 
-Result<Batch> Runner::read(const void *output, int64_t numTokens) {
+Result<Batch> Runner::read(const DeviceBatch &outputs) {
   Batch own =
-      Batch{{model.output.type, {getOwnTokens(numTokens), 0}, {}}}.reshapeFor(
-          model.output);
-  MOE_TRY(device.download(own.data.data(), output, own.data.size()));
+      Batch::makeZeros({getOwnTokens(outputs.numTokens)}, model.outputs);
+  for (auto [tensor, pointer] : llvm::zip(own.tensors, outputs.pointers))
+    MOE_TRY(device.download(tensor.data.data(), pointer, tensor.data.size()));
   return own;
+}
+
+Result<Batch> Runner::gather(Batch own, const Batch &input) {
+  if (team.hasOthers()) {
+    Batch whole =
+        team.leads() ? Batch::makeZeros(input.leading, model.outputs) : Batch();
+    MOE_TRY(team.gather(own, whole));
+    return whole;
+  }
+  if (team.options.solo)
+    return own;
+  own.leading = input.leading;
+  for (moert::HostTensor &tensor : own.tensors) {
+    tensor.shape.erase(tensor.shape.begin());
+    tensor.shape.insert(tensor.shape.begin(), input.leading.begin(),
+                        input.leading.end());
+  }
+  return own;
+}
+
+Status Runner::takeCounts(Outcome &outcome) {
+  MOE_ASSIGN(moert::Traffic traffic, executor->takeTraffic());
+  std::vector<int64_t> counts{traffic.bytes, traffic.rows};
+  MOE_TRY(team.addUp(counts));
+  outcome.traffic = {counts[0], counts[1]};
+  if (team.options.recordLoads.empty())
+    return {};
+  MOE_ASSIGN(outcome.loads, weights.takeLoads());
+  return team.addUp(outcome.loads);
+}
+
+static bool haveSameBits(const Batch &a, const Batch &b) {
+  return llvm::equal(a.tensors, b.tensors, [](const auto &x, const auto &y) {
+    return x.data == y.data;
+  });
 }
 
 Result<Runner::Outcome> Runner::run(const Batch &input, bool strict) {
   int64_t numTokens = input.getNumTokens();
-  MOE_ASSIGN(Buffer in, upload(input));
-  MOE_ASSIGN(Buffer out, allocateOutput(numTokens));
+  MOE_ASSIGN(DeviceBatch in, upload(input));
+  MOE_ASSIGN(DeviceBatch out, allocateOutputs(numTokens));
   if (strict)
-    MOE_TRY(poison(out.get(), numTokens));
-  // What earlier forwards sent is not this one's.
-  MOE_TRY(executor->takeTraffic());
+    MOE_TRY(poison(out));
+  Outcome outcome;
+  // What earlier forwards have counted is not this one's.
+  MOE_TRY(takeCounts(outcome));
   Batch own;
   MOE_TRY(team.step([&]() -> Status {
-    MOE_TRY(forward({numTokens, in.get(), out.get()}));
-    MOE_ASSIGN(own, read(out.get(), numTokens));
+    MOE_TRY(forward(in, out));
+    MOE_ASSIGN(own, read(out));
     return {};
   }));
-
-  Outcome outcome;
-  MOE_ASSIGN(moert::Traffic traffic, executor->takeTraffic());
-  MOE_ASSIGN(auto bytes, team.collect(traffic.bytes));
-  MOE_ASSIGN(auto rows, team.collect(traffic.rows));
-  outcome.traffic = {llvm::sum_of(bytes), llvm::sum_of(rows)};
+  MOE_TRY(takeCounts(outcome));
   if (strict && numTokens > 0)
     MOE_TRY(team.step([&]() -> Status {
-      MOE_TRY(poison(out.get(), numTokens));
-      MOE_ASSIGN(moert::Replay again, record(numTokens, [&] {
-                   return forward({numTokens, in.get(), out.get()});
-                 }));
+      MOE_TRY(poison(out));
+      MOE_ASSIGN(auto again,
+                 record(numTokens, [&] { return forward(in, out); }));
       MOE_TRY(again());
-      MOE_ASSIGN(Batch second, read(out.get(), numTokens));
-      if (second.data != own.data)
+      MOE_ASSIGN(Batch second, read(out));
+      if (!haveSameBits(second, own))
         return moert::fail("two runs on the same ", numTokens,
                            " tokens gave different bits");
       return {};
     }));
-  if (!team.hasOthers()) {
-    outcome.output = std::move(own);
-    if (!team.options.solo) {
-      outcome.output.shape = input.shape;
-      outcome.output.shape.back() = model.output.width;
-    }
-    return outcome;
-  }
-  if (team.leads())
-    outcome.output = input.reshapeFor(model.output);
-  MOE_TRY(team.gather(own, outcome.output));
+  MOE_ASSIGN(outcome.output, gather(std::move(own), input));
   return outcome;
 }
 
 Status Runner::replay(int64_t numTokens, int64_t count, BatchSource getBatch) {
   constexpr int64_t kNumInputs = 5;
   std::vector<Batch> inputs;
+  inputs.reserve(kNumInputs);
   for (int64_t index = 0; index < kNumInputs; ++index)
     inputs.push_back(getBatch(index));
-  MOE_ASSIGN(Buffer in, upload(inputs[0]));
-  MOE_ASSIGN(Buffer out, allocateOutput(numTokens));
-  auto enqueue = [&] { return forward({numTokens, in.get(), out.get()}); };
+  MOE_ASSIGN(DeviceBatch in, upload(inputs[0]));
+  MOE_ASSIGN(DeviceBatch out, allocateOutputs(numTokens));
+  auto enqueue = [&] { return forward(in, out); };
   return team.step([&]() -> Status {
     std::vector<Batch> expected;
     for (const Batch &input : inputs) {
-      MOE_TRY(store(input, in.get()));
+      MOE_TRY(store(input, in));
       MOE_TRY(enqueue());
-      MOE_ASSIGN(expected.emplace_back(), read(out.get(), numTokens));
+      MOE_ASSIGN(expected.emplace_back(), read(out));
     }
     MOE_ASSIGN(moert::Replay again, record(numTokens, enqueue));
     for (int64_t index = 0; index < count; ++index) {
-      MOE_TRY(store(inputs[index % kNumInputs], in.get()));
+      MOE_TRY(store(inputs[index % kNumInputs], in));
       MOE_TRY(again());
-      MOE_ASSIGN(Batch output, read(out.get(), numTokens));
-      if (output.data != expected[index % kNumInputs].data)
+      MOE_ASSIGN(Batch output, read(out));
+      if (!haveSameBits(output, expected[index % kNumInputs]))
         return moert::fail("replay ", index, " of ", numTokens,
                            " tokens gave other bits than a direct forward");
     }
     return {};
   });
+}
+
+Result<std::vector<Batch>> Runner::rearrange(const Batch &input) {
+  MOE_ASSIGN(DeviceBatch in, upload(input));
+  MOE_ASSIGN(DeviceBatch out, allocateOutputs(in.numTokens));
+  MOE_ASSIGN(auto again,
+             record(in.numTokens, [&] { return forward(in, out); }));
+  std::vector<Batch> outputs;
+  for (const moert::Placement &placement : llvm::drop_begin(model.placements)) {
+    MOE_TRY(weights.place(placement, *model.weights));
+    MOE_TRY(poison(out));
+    MOE_TRY(team.step([&]() -> Status {
+      MOE_TRY(again());
+      return {};
+    }));
+    MOE_ASSIGN(Batch own, read(out));
+    MOE_ASSIGN(outputs.emplace_back(), gather(std::move(own), input));
+  }
+  MOE_TRY(weights.place(model.placements[0], *model.weights));
+  return outputs;
 }

@@ -11,6 +11,13 @@ namespace moerun {
 
 using BatchSource = llvm::function_ref<Batch(int64_t index)>;
 
+/// A rank's share of a batch, on its device.
+struct DeviceBatch {
+  int64_t numTokens = 0;
+  std::vector<moert::Buffer> buffers;
+  std::vector<void *> pointers;
+};
+
 /// Batches and token counts are those of all ranks together.
 class Runner {
 public:
@@ -25,11 +32,12 @@ public:
     return *getManifest().findVariant(team.getGroupTokens(numTokens));
   }
 
-  /// These hold this rank's share.
-  Result<moert::Buffer> upload(const Batch &batch);
-  Result<moert::Buffer> allocateOutput(int64_t numTokens);
-  /// Supplies the workspace and the weights.
-  Status forward(moert::ForwardArguments arguments);
+  Result<DeviceBatch> upload(const Batch &batch);
+  Result<DeviceBatch> allocateOutputs(int64_t numTokens) {
+    return allocate(numTokens, model.outputs);
+  }
+  Status forward(const DeviceBatch &inputs, const DeviceBatch &outputs,
+                 int64_t maxLaunches = INT64_MAX);
   Result<moert::Replay> record(int64_t numTokens, std::function<Status()> body);
 
   struct Outcome {
@@ -37,6 +45,7 @@ public:
     Batch output;
     /// Of all ranks.
     moert::Traffic traffic;
+    std::vector<int64_t> loads;
   };
   /// Runs one batch. `strict` first fills the workspace and the output with
   /// NaN, and fails unless a recorded second run gives the same bits.
@@ -46,15 +55,23 @@ public:
   /// fails unless each gives the bits of a direct forward.
   Status replay(int64_t numTokens, int64_t count, BatchSource getBatch);
 
+  /// Records one forward, and replays it under each placement after the first.
+  Result<std::vector<Batch>> rearrange(const Batch &input);
+
   const Model &model;
   moert::Device &device;
   Team &team;
 
 private:
   int64_t getOwnTokens(int64_t numTokens) const;
-  Status store(const Batch &batch, void *to);
-  Status poison(void *output, int64_t numTokens);
-  Result<Batch> read(const void *output, int64_t numTokens);
+  Result<DeviceBatch> allocate(int64_t numTokens,
+                               llvm::ArrayRef<moert::Manifest::Tokens> kinds);
+  Status store(const Batch &batch, const DeviceBatch &to);
+  Status poison(const DeviceBatch &outputs);
+  Result<Batch> read(const DeviceBatch &outputs);
+  Result<Batch> gather(Batch own, const Batch &input);
+  /// Takes the counts of all ranks since the last call.
+  Status takeCounts(Outcome &outcome);
 
   mlir::moe::CompiledLayer layer;
   moert::Weights weights;

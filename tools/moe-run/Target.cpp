@@ -37,7 +37,8 @@ Result<Target> moerun::chooseTarget(const Options &options, int localRank) {
     } else if (choice == TargetChoice::Auto && !emitsGpuCode) {
       choice = TargetChoice::Cpu;
     } else if (isNamed && !options.check && !options.bench &&
-               options.output.empty()) {
+               options.output.empty() && options.recordRouting.empty() &&
+               options.recordLoads.empty()) {
       note("compiling only, as there is no GPU to run on: " +
            gpu.error().message);
     } else if (isEmitting) {

@@ -85,16 +85,18 @@ int64_t Team::getGroupTokens(int64_t count) const {
   return moerun::getGroupTokens(options, count)[0];
 }
 
-static void addUp(llvm::ArrayRef<std::string> parts, Batch &whole) {
-  std::vector<float> sums(whole.data.size() / sizeOf(whole.type));
+/// Each part starts with a term of `sum`.
+static void addTerms(llvm::ArrayRef<std::string> parts,
+                     moert::HostTensor &sum) {
+  std::vector<float> sums(sum.data.size() / sizeOf(sum.type));
   std::vector<float> terms(sums.size());
   for (const std::string &part : parts) {
-    convert(part.data(), whole.type, terms.data(), moert::DType::F32,
+    convert(part.data(), sum.type, terms.data(), moert::DType::F32,
             terms.size());
-    for (auto [sum, term] : llvm::zip(sums, terms))
-      sum += term;
+    for (auto [total, term] : llvm::zip(sums, terms))
+      total += term;
   }
-  convert(sums.data(), moert::DType::F32, whole.data.data(), whole.type,
+  convert(sums.data(), moert::DType::F32, sum.data.data(), sum.type,
           sums.size());
 }
 
@@ -102,33 +104,45 @@ Status Team::gather(const Batch &own, Batch &whole) {
   std::vector<std::string> parts(group->getSize());
   bool isWhole = !options.splitsTokens && options.sharding.reduce;
   if (!isWhole || leads() || options.check)
-    parts[0].assign(reinterpret_cast<const char *>(own.data.data()),
-                    own.data.size());
+    parts[0] = own.getBytes();
   MOE_ASSIGN(parts, group->exchange("gathering the result", std::move(parts)));
   if (!leads())
     return {};
-  if (!options.sharding.reduce) {
-    addUp(parts, whole);
-    return {};
-  }
   for (auto [rank, part] : llvm::enumerate(parts))
     if (isWhole && options.check && part != parts[0])
       return fail("rank ", rank,
                   " has other bits than rank 0 for the same tokens");
-  auto *into = reinterpret_cast<char *>(whole.data.data());
-  for (const std::string &part :
-       llvm::ArrayRef(parts).take_front(isWhole ? 1 : parts.size()))
-    into += part.copy(into, part.size());
+
+  std::vector<int64_t> shares = shareOut(options, whole.getNumTokens());
+  shares.resize(options.splitsTokens ? shares.size() : 1);
+  int64_t first = 0;
+  for (auto [share, part] : llvm::zip(shares, parts)) {
+    size_t offset = 0;
+    for (moert::HostTensor &tensor : whole.tensors) {
+      size_t rowBytes = tensor.shape.back() * sizeOf(tensor.type);
+      offset += part.copy(reinterpret_cast<char *>(tensor.data.data()) +
+                              first * rowBytes,
+                          share * rowBytes, offset);
+    }
+    first += share;
+  }
+  if (!options.sharding.reduce)
+    addTerms(parts, whole.tensors[0]);
   return {};
 }
 
-Result<std::vector<int64_t>> Team::collect(int64_t own) {
+Status Team::addUp(std::vector<int64_t> &numbers) {
   if (!group)
-    return std::vector{own};
-  MOE_ASSIGN(auto texts,
-             group->shareWithAll("collecting counts", std::to_string(own)));
-  std::vector<int64_t> numbers;
-  for (const std::string &text : texts)
-    numbers.push_back(std::strtoll(text.c_str(), nullptr, 10));
-  return numbers;
+    return {};
+  std::string own(reinterpret_cast<char *>(numbers.data()),
+                  numbers.size() * sizeof(int64_t));
+  MOE_ASSIGN(auto all, group->shareWithAll("adding counts", own));
+  llvm::fill(numbers, 0);
+  std::vector<int64_t> terms(numbers.size());
+  for (const std::string &bytes : all) {
+    bytes.copy(reinterpret_cast<char *>(terms.data()), own.size());
+    for (auto [number, term] : llvm::zip(numbers, terms))
+      number += term;
+  }
+  return {};
 }

@@ -45,8 +45,8 @@ public:
   int64_t getGroupTokens(int64_t count) const;
   /// Puts all ranks' results into `whole`, on rank 0.
   Status gather(const Batch &own, Batch &whole);
-  /// Each rank's number, in order.
-  Result<std::vector<int64_t>> collect(int64_t own);
+  /// Adds each of the numbers over all ranks.
+  Status addUp(std::vector<int64_t> &numbers);
 
   const Options &options;
   moert::Group *group;

@@ -1,6 +1,7 @@
 //===- moe-run.cpp - Compiles one layer and runs it -----------------------===//
 
 #include "Job.h"
+#include "Loads.h"
 #include "Target.h"
 #include "mlir/IR/Diagnostics.h"
 
@@ -80,12 +81,15 @@ static Status runRanks(Program &program, char **argv) {
 
 static Status runTool(int argc, char **argv) {
   MOE_ASSIGN(Options options, parseOptions(argc, argv));
-  bool runs = options.emit == Level::None && !options.onlyPlans();
+  bool runs = options.emit == Level::None && !options.onlyPlans() &&
+              options.balance.empty();
   if (options.membership.size > 1 && runs)
     return runLaunchedRank(options);
   if (options.membership.rank > 0)
     return {};
   return withProgram(options, [&](Program &program) {
+    if (!options.balance.empty())
+      return balance(program);
     if (!runs)
       return options.onlyPlans() ? explainPlans(program) : emit(program);
     if (options.sharding.ranks == 1 || options.solo)

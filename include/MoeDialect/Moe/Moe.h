@@ -65,6 +65,10 @@ Domain getDomain(Value value);
 /// The most tokens of `value`, if the function is given at most `bound`.
 int64_t getMaxTokensOf(Value value, int64_t bound);
 
+/// A `moe.weight` that is all of the tensor `source`.
+WeightOp createWeight(OpBuilder &b, Location loc, StringRef name, Type type,
+                      StringRef source);
+
 /// The `moe.weight` that `user` refers to as `name`, or null.
 WeightOp lookupWeight(Operation *user, Attribute name);
 
@@ -72,6 +76,10 @@ constexpr llvm::StringLiteral kTargetAttrName = "moe.target";
 
 /// The `moe.target` of the module around `op`, or null.
 TargetAttr getTarget(Operation *op);
+
+/// On a layer's arguments and results; the second marks a host function's.
+constexpr llvm::StringLiteral kNameAttrName = "moe.name";
+constexpr llvm::StringLiteral kResultAttrName = "moe.result";
 
 constexpr llvm::StringLiteral kMeshAttrName = "moe.mesh";
 

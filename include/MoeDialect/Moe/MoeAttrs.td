@@ -13,11 +13,14 @@ class Moe_Enum<string name, string summary, list<I32EnumAttrCase> cases>
 
 def Moe_Scoring : Moe_Enum<"Scoring", "how logits become scores", [
   I32EnumAttrCase<"Softmax", 0, "softmax">,
-  I32EnumAttrCase<"Sigmoid", 1, "sigmoid">]>;
+  I32EnumAttrCase<"Sigmoid", 1, "sigmoid">,
+  I32EnumAttrCase<"SqrtSoftplus", 2, "sqrt_softplus">,
+  I32EnumAttrCase<"SparseMixer", 3, "sparse_mixer">]>;
 
 def Moe_GroupScore : Moe_Enum<"GroupScore", "how a group of experts ranks", [
   I32EnumAttrCase<"Max", 0, "max">,
-  I32EnumAttrCase<"Top2Sum", 1, "top2_sum">]>;
+  I32EnumAttrCase<"Top2Sum", 1, "top2_sum">,
+  I32EnumAttrCase<"OneEach", 2, "one_each">]>;
 
 def Moe_Unit : Moe_Enum<"MatmulUnit", "the instructions that multiply", [
   I32EnumAttrCase<"Fma", 0, "fma">,
@@ -62,6 +65,8 @@ def Moe_GroupsAttr : Moe_Attr<"Groups", "groups"> {
     The experts form `count` consecutive groups of equal size. Only experts of
     the `keep` best groups can be chosen. A group ranks by the largest ranking
     value in it (`max`) or by the sum of the two largest (`top2_sum`).
+    With `one_each` it ranks as with `max`, and gives at most one choice; if
+    `top_k` and `keep` equal `count`, that is MoGE.
   }];
   let parameters = (ins "int64_t":$count, "int64_t":$keep,
                         EnumParameter<Moe_GroupScore>:$score);

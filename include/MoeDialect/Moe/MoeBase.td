@@ -11,7 +11,8 @@ def Moe_Dialect : Dialect {
   let cppNamespace = "::mlir::moe";
   let summary = "A Mixture-of-Experts layer, stated once";
   let description = [{
-    A layer is a function from `tensor<?xHxT>` to `tensor<?xNxT>`. The `?` is
+    A layer is a function from `tensor<?xHxT>` to `tensor<?xNxT>`, and may have
+    further arguments and results, also of i32, each with a `moe.name`. The `?` is
     the token count, which the host knows at each call. Only the ops that move
     tokens between ranks change it. Counts known only to the device never
     appear in a shape; they hide inside `!moe.rows`.
@@ -23,6 +24,7 @@ def Moe_Dialect : Dialect {
     |---|---|---|
     | `moe.version` | module | Version of this format; 1 when absent |
     | `moe.max_tokens` | function | The largest token count it is called with |
+    | `moe.name` | argument, result | The tensor's name in files; by default the first are `hidden_states` and `output` |
     | `moe.mesh` | module | The ranks that it is sharded over |
     | `moe.dispatcher` | function | For reports: what its kernels were made from |
     | `moe.target` | module | The device that it is scheduled for |

@@ -119,7 +119,7 @@ def Moe_FusedCombineOp : Moe_Op<"fused_combine",
     result[t, n] = body(sum, extras[t, n]...)
     ```
 
-    Without `weighted`, every factor is 1.
+    Without `weighted`, every factor is 1. `apart` is as on `moe.combine`.
 
     ```mlir
     func.func @residual(%x: tensor<?x64xbf16>, %ids: tensor<?x2xi32>) {
@@ -137,11 +137,11 @@ def Moe_FusedCombineOp : Moe_Op<"fused_combine",
   }];
   let arguments = (ins Moe_RowsType:$rows, Moe_PlanType:$plan,
                        Optional<Moe_F32Tokens>:$routing,
-                       Variadic<Moe_Tokens>:$extras);
+                       Variadic<Moe_Tokens>:$extras, UnitAttr:$apart);
   let results = (outs Moe_Tokens:$result);
   let regions = (region SizedRegion<1>:$body);
   let assemblyFormat = [{
-    $rows `by` $plan (`weighted` `(` $routing^ `:` type($routing) `)`)?
+    (`apart` $apart^)? $rows `by` $plan (`weighted` `(` $routing^ `:` type($routing) `)`)?
     (`extras` `(` $extras^ `:` type($extras) `)`)?
     attr-dict `:` qualified(type($rows)) `->` type($result) $body
   }];

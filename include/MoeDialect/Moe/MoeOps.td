@@ -20,7 +20,13 @@ def Moe_WeightOp : Moe_Op<"weight", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     `from` names the checkpoint's tensor and defaults to the weight's own
     name. With `{e}` in it, each expert has a tensor of its own. With
     `part p of n` the tensor stacks `n` matrices by rows, and this is the
-    `p`-th, counted from 0. With `shard`, the type is that of one rank's part.
+    `p`-th, counted from 0; if `interleaved`, their rows alternate. A
+    `transposed` tensor holds its matrices as `[in, out]`. Dimensions of size 1
+    may be added or left out in the checkpoint.
+
+    Passes add the rest. With `shard`, the type is that of one rank's part. With
+    `placed E`, the first dimension counts slots, which the runtime fills from E
+    experts. `state` is not loaded at all, but kept by the runtime.
 
     ```mlir
     moe.weight @router : tensor<8x64xbf16>
@@ -29,20 +35,29 @@ def Moe_WeightOp : Moe_Op<"weight", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     ```
   }];
   let arguments = (ins SymbolNameAttr:$sym_name,
-                       TypeAttrOf<StaticShapeTensorOf<[Moe_Float]>>:$type,
+                       TypeAttrOf<StaticShapeTensorOf<[Moe_Float, I32]>>:$type,
                        OptionalAttr<StrAttr>:$source,
                        OptionalAttr<I64Attr>:$part,
                        OptionalAttr<I64Attr>:$parts,
-                       OptionalAttr<Moe_ShardAttr>:$shard);
+                       OptionalAttr<Moe_ShardAttr>:$shard,
+                       UnitAttr:$interleaved, UnitAttr:$transposed,
+                       OptionalAttr<I64Attr>:$placed, UnitAttr:$state);
   let assemblyFormat = [{
     $sym_name `:` $type (`from` $source^)? (`part` $part^ `of` $parts)?
-    (`shard` $shard^)? attr-dict
+    (`interleaved` $interleaved^)? (`transposed` $transposed^)?
+    (`placed` $placed^)? (`state` $state^)? (`shard` $shard^)? attr-dict
   }];
   let extraClassDeclaration = [{
     /// The name of the checkpoint's tensor, possibly holding `{e}`.
     ::llvm::StringRef getSourceName() {
       return getSource().value_or(getSymName());
     }
+    /// Whether ranks and slots share the two out in the same way.
+    bool isCutLike(WeightOp other) {
+      return getShard() == other.getShard() && getPlaced() == other.getPlaced();
+    }
+    /// In memory, unless it is packed: a last dimension of 1 is left out.
+    ::mlir::MemRefType getBufferType();
   }];
   let hasVerifier = 1;
 }
@@ -72,18 +87,26 @@ def Moe_RouteOp
   let summary = "Choose each token's experts and their weights";
   let description = [{
     ```
-    s       = softmax(logits[t]) or sigmoid(logits[t])
+    s       = softmax(z), sigmoid(z) or sqrt(log(1 + exp(z))), for z = logits[t]
     ids[t]  = the top_k experts by s + bias, best first, within the kept groups
     w       = s[ids[t]]
-    weights[t] = scale * (w / (sum(w) + 1e-20) if normalize, else w)
+    w       = w / (sum(w) + 1e-20) with normalize, or w / max(sum(w), floor)
+    weights[t] = scale * expert_scale[ids[t]] * w
     ```
 
     The bias affects the choice alone. The lower index wins a tie between
     experts or groups, and NaN ranks below every number, so a token always gets
-    `top_k` distinct, valid ids. Softmax without a bias or groups ranks by the
-    logits themselves, which do not underflow.
+    `top_k` distinct, valid ids. Without a bias or groups, experts rank by the
+    logits themselves, which neither underflow nor saturate.
 
-    ```mlir
+    `sparse_mixer` is Phi's rule. With `m` the logit of a choice, its `w` is its
+    share of a softmax over the experts, less the earlier choices, for which
+    `(m - z) / max(|z|, m)` is not above `margin`.
+
+    `given` ids take the place of the choice, and are weighted as if they had
+    been chosen. One that is no expert becomes -1, with the weight 0.
+
+```mlir
     moe.weight @correction : tensor<16xf32>
     func.func @choose(%logits: tensor<?x16xf32>) -> tensor<?x4xf32> {
       %ids, %weights = moe.route sigmoid %logits top_k 4 bias @correction
@@ -98,13 +121,19 @@ def Moe_RouteOp
                        OptionalAttr<FlatSymbolRefAttr>:$bias,
                        OptionalAttr<Moe_GroupsAttr>:$groups,
                        UnitAttr:$normalize,
-                       OptionalAttr<F32Attr>:$scale);
+                       OptionalAttr<F32Attr>:$scale,
+                       Optional<Moe_Ids>:$given,
+                       OptionalAttr<F32Attr>:$floor,
+                       OptionalAttr<F32Attr>:$margin,
+                       OptionalAttr<FlatSymbolRefAttr>:$expert_scale);
   let results = (outs Moe_Ids:$ids, Moe_F32Tokens:$weights);
   let assemblyFormat = [{
     $scoring $logits `top_k` $top_k
     oilist(`bias` $bias | `groups` custom<Groups>($groups)
-           | `normalize` $normalize | `scale` custom<Scale>($scale))
-    attr-dict `:` type($logits)
+           | `normalize` $normalize | `floor` custom<Scale>($floor)
+           | `margin` custom<Scale>($margin) | `scale` custom<Scale>($scale)
+           | `expert_scale` $expert_scale)
+    (`given` $given^)? attr-dict `:` type($logits) (`,` type($given)^)?
   }];
   let hasVerifier = 1;
 }
@@ -190,6 +219,97 @@ def Moe_MapOp : Moe_Op<"map", [Pure, IsolatedFromAbove]> {
   let hasRegionVerifier = 1;
 }
 
+def Moe_BroadcastOp : Moe_Op<"broadcast", [Pure, Moe_UsesWeights]> {
+  let summary = "Give every token a vector, or every row its expert's";
+  let description = [{
+    `result[t, n] = weight[n]`, or `result[r, n] = weight[plan.expert(r), n, 0]`
+
+    The operand is any tensor of the same tokens, or a plan. The result is only
+    for `moe.map`s, which read the weight in place. This is how a bias is added.
+
+    ```mlir
+    moe.weight @bias : tensor<8x64x1xf32>
+    func.func @shift(%x: tensor<?x64xbf16>, %ids: tensor<?x2xi32>) {
+      %rows, %plan = moe.dispatch %x by %ids
+          : tensor<?x64xbf16>, tensor<?x2xi32> -> !moe.rows<8, 64xbf16>
+      %b = moe.broadcast @bias for %plan : !moe.plan -> !moe.rows<8, 64xf32>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$weight,
+                       AnyTypeOf<[Moe_AnyTokens, Moe_PlanType]>:$like);
+  let results = (outs Moe_TokensOrRows:$result);
+  let assemblyFormat = [{
+    $weight `for` $like attr-dict `:` type($like) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Moe_SpreadOp : Moe_Op<"spread", [Pure]> {
+  let summary = "Give every row the value of its choice";
+  let description = [{
+    `result[plan.row(t, j), 0] = values[t, j]`
+
+    The result is only for `moe.map`s. With it, a routing weight can multiply an
+    expert's input.
+
+    ```mlir
+    func.func @weigh(%x: tensor<?x64xbf16>, %ids: tensor<?x2xi32>,
+                     %w: tensor<?x2xf32>) {
+      %rows, %plan = moe.dispatch %x by %ids
+          : tensor<?x64xbf16>, tensor<?x2xi32> -> !moe.rows<8, 64xbf16>
+      %each = moe.spread %w, %plan : tensor<?x2xf32> -> !moe.rows<8, 1xf32>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Moe_F32Tokens:$values, Moe_PlanType:$plan);
+  let results = (outs Moe_RowsType:$result);
+  let assemblyFormat = [{
+    $values `,` $plan attr-dict `:` type($values) `->` qualified(type($result))
+  }];
+  let hasVerifier = 1;
+}
+
+def Moe_MeanSquareOp : Moe_Op<"mean_square", [Pure]> {
+  let summary = "The mean of each token's squares, as an RMS norm needs";
+  let description = [{
+    `result[t, 0] = sum over n of input[t, n]^2 / N`
+
+    ```mlir
+    func.func @power(%x: tensor<?x64xbf16>) -> tensor<?x1xf32> {
+      %mean = moe.mean_square %x : tensor<?x64xbf16> -> tensor<?x1xf32>
+      return %mean : tensor<?x1xf32>
+    }
+    ```
+  }];
+  let arguments = (ins Moe_Tokens:$input);
+  let results = (outs Moe_F32Tokens:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def Moe_LookupOp : Moe_Op<"lookup", [Pure, Moe_UsesWeights]> {
+  let summary = "Take each token's experts from a table";
+  let description = [{
+    `result[t, j] = weight[keys[t, 0], j]`, or -1 if there is no such row.
+
+    ```mlir
+    moe.weight @table : tensor<1000x2xi32>
+    func.func @hash(%input_ids: tensor<?x1xi32>) {
+      %ids = moe.lookup %input_ids, @table : tensor<?x1xi32> -> tensor<?x2xi32>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Moe_Ids:$keys, FlatSymbolRefAttr:$weight);
+  let results = (outs Moe_Ids:$result);
+  let assemblyFormat = [{
+    $keys `,` $weight attr-dict `:` type($keys) `->` type($result)
+  }];
+}
+
 def Moe_YieldOp : Moe_Op<"yield", [Pure, Terminator,
     ParentOneOf<["MapOp", "FusedGemmOp", "FusedCombineOp"]>]> {
   let summary = "End a scalar body with its result";
@@ -204,6 +324,8 @@ def Moe_CombineOp : Moe_Op<"combine", [Pure]> {
 
     The sum runs in increasing `j`. A choice with no row adds nothing, whatever
     its weight, so a token with none gives zeros. Without weights, all are 1.
+    With `apart` nothing is added: the `k` terms stand side by side in a result
+    that is `k` times as wide.
 
     ```mlir
     func.func @mix(%x: tensor<?x64xbf16>, %ids: tensor<?x2xi32>,
@@ -217,7 +339,7 @@ def Moe_CombineOp : Moe_Op<"combine", [Pure]> {
     ```
   }];
   let arguments = (ins Moe_RowsType:$rows, Optional<Moe_F32Tokens>:$weights,
-                       Moe_PlanType:$plan);
+                       Moe_PlanType:$plan, UnitAttr:$apart);
   let results = (outs Moe_Tokens:$result);
   let hasCustomAssemblyFormat = 1;
   let hasVerifier = 1;

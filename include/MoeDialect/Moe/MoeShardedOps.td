@@ -49,6 +49,30 @@ def Moe_OnceOp : Moe_Op<"once", [Pure]> {
   let assemblyFormat = "$axis $value attr-dict";
 }
 
+def Moe_PlaceOp : Moe_Op<"place", [SameOperandsAndResultType, Moe_UsesWeights,
+                                   MemoryEffects<[MemWrite]>]> {
+  let summary = "Turn experts into the slots that hold them, and count them";
+  let description = [{
+    Row `e` of `replicas` holds the number `n` of the expert's slots, and then
+    those. Token `t` takes the one at `t % n`, counted on from the rank if ranks
+    have different tokens. Each choice adds 1 to `loads[e]`, on one rank. An id
+    that is no expert becomes -1.
+
+    ```mlir
+    moe.weight @replicas : tensor<8x4xi32> state
+    moe.weight @loads : tensor<8xi32> state
+    func.func @find(%ids: tensor<?x2xi32>) {
+      %slots = moe.place %ids, @replicas, @loads : tensor<?x2xi32>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Moe_Ids:$ids, FlatSymbolRefAttr:$replicas,
+                       FlatSymbolRefAttr:$loads);
+  let results = (outs Moe_Ids:$slots);
+  let assemblyFormat = "$ids `,` $replicas `,` $loads attr-dict `:` type($ids)";
+}
+
 def Moe_SplitOp : Moe_Op<"split", [Pure, SameOperandsAndResultType]> {
   let summary = "Take this rank's share of replicated tokens";
   let description = [{

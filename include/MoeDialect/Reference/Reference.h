@@ -4,8 +4,7 @@
 // code with the passes or the code generators. Weights are rounded to their
 // declared element type; nothing else is rounded.
 //
-// A module must be verified and hold one function from `tensor<?xHxT>` to
-// `tensor<?xNxT>`. `input` is `[numTokens, H]`.
+// A module must be verified and hold one layer.
 //
 //===----------------------------------------------------------------------===//
 
@@ -19,9 +18,11 @@
 
 namespace mlir::moe {
 
+/// For each argument or result, `[numTokens, width]`. Ids are doubles too.
+using ReferenceTensors = std::vector<std::vector<double>>;
+
 struct ReferenceResult {
-  /// `[numTokens, N]`.
-  std::vector<double> output;
+  ReferenceTensors outputs;
   /// For each token, whether f32 arithmetic could rightly choose other
   /// experts. An exact tie is not a near tie: there the lower index wins.
   std::vector<bool> nearTie;
@@ -29,7 +30,7 @@ struct ReferenceResult {
 
 moert::Result<ReferenceResult> runReference(ModuleOp module,
                                             const moert::TensorSource &weights,
-                                            ArrayRef<float> input,
+                                            const ReferenceTensors &inputs,
                                             int64_t numTokens);
 
 /// What any implementation of one forward must do.
@@ -43,7 +44,8 @@ struct LayerCost {
 /// Evaluates only the routing, and only until every expert has been chosen.
 moert::Result<LayerCost> measureCost(ModuleOp module,
                                      const moert::TensorSource &weights,
-                                     ArrayRef<float> input, int64_t numTokens);
+                                     const ReferenceTensors &inputs,
+                                     int64_t numTokens);
 
 } // namespace mlir::moe
 

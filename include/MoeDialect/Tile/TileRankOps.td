@@ -29,7 +29,7 @@ def Tile_GroupTokensOp : Tile_HostOp<"group_tokens", [Pure]> {
 //===----------------------------------------------------------------------===//
 
 class Tile_CollectiveOp<string mnemonic, string what>
-    : Tile_HostOp<mnemonic, [SameVariadicOperandSize]> {
+    : Tile_HostOp<mnemonic, [AttrSizedOperandSegments]> {
   let summary = what;
   let arguments = (ins Variadic<MemRefRankOf<Tile_Elements, [2]>>:$sources,
                        Variadic<MemRefRankOf<Tile_Elements, [2]>>:$targets,
@@ -148,12 +148,14 @@ def Tile_SignalOp : Tile_Op<"signal", [HasParent<"ForEachOp">]> {
   let assemblyFormat = [{
     $header `from` $rank `to` $ranks attr-dict `:` type($header)
   }];
+  let hasVerifier = 1;
 }
 
 def Tile_WaitOp : Tile_Op<"wait", [HasParent<"ForEachOp">]> {
   let summary = "Wait until all ranks have signalled as often as this one";
   let arguments = (ins Tile_Header:$header, Tile_Positive:$ranks);
   let assemblyFormat = "$header `for` $ranks attr-dict `:` type($header)";
+  let hasVerifier = 1;
 }
 
 #endif // TILE_RANK_OPS_TD

@@ -5,6 +5,35 @@
 
 include "mlir/Pass/PassBase.td"
 
+def MoeExposeRouting : Pass<"moe-expose-routing", "::mlir::ModuleOp"> {
+  let summary = "Make the routing arguments or results of the layer";
+  let description = [{
+    Expects logical ops, with one `moe.route`. With `give-ids`, the argument
+    `topk_ids` takes the place of the choice, and the weights still come from
+    the scores. With `give-weights` too, `topk_weights` replaces those.
+  }];
+  let options = [
+    ListOption<"outputs", "outputs", "std::string",
+               "Results to add: router_logits, topk_ids, topk_weights">,
+    Option<"giveIds", "give-ids", "bool", "false", "The caller gives the ids">,
+    Option<"giveWeights", "give-weights", "bool", "false",
+           "The caller gives the weights too">
+  ];
+}
+
+def MoePlaceExperts : Pass<"moe-place-experts", "::mlir::ModuleOp"> {
+  let summary = "Put experts in slots that the runtime fills, and count loads";
+  let description = [{
+    Expects logical ops, with one `moe.dispatch`. Its groups become `slots`
+    slots, and its ids go through a `moe.place`. Which expert a slot holds is
+    run-time data, so a placement can change under a captured graph.
+  }];
+  let options = [
+    Option<"slots", "slots", "int64_t", "0",
+           "Slots of all ranks together; by default one for each expert">
+  ];
+}
+
 def MoeShard : Pass<"moe-shard", "::mlir::ModuleOp"> {
   let summary = "Choose a sharding and a dispatcher, and write one rank's layer";
   let description = [{

@@ -59,6 +59,18 @@ Epilogue::Epilogue(GpuBuilder &b, const WorkItem &item,
       if (isScalarOp(&op))
         emitScalarOp(b, &op, values);
   }
+  // What all rows share, such as a bias, is read once, before the products.
+  for (tile::LoadOp load : matmul.getOps<tile::LoadOp>())
+    if (!isScalarOp(load) && !variesByRow(load, matmul.getBody()))
+      scalars[0].map(load.getResult(), loadRun(load, Row()).get());
+}
+
+Val Epilogue::loadRun(tile::LoadOp load, const Row &row) {
+  Vals elements;
+  forEachElement(load, row, [&](int64_t, Val offset, Val mask) {
+    elements.append(b.loadElements(item[load.getBuffer()], offset, 1, mask));
+  });
+  return b.pack(elements);
 }
 
 Val Epilogue::getSlotColumn(Val slot) const {
@@ -122,12 +134,9 @@ Epilogue::Row Epilogue::evaluate(Accumulators &accumulators, int64_t j,
       value = b.shuffleAny(b.wrap(scalars[8 * j / kWarpSize].lookup(result)),
                            inTile % kWarpSize);
     } else if (auto load = dyn_cast<tile::LoadOp>(op)) {
-      Vals elements;
-      forEachElement(load, row, [&](int64_t, Val offset, Val mask) {
-        elements.append(
-            b.loadElements(item[load.getBuffer()], offset, 1, mask));
-      });
-      value = b.pack(elements);
+      if (!variesByRow(result, body))
+        continue;
+      value = loadRun(load, row);
     } else if (auto constant = dyn_cast<arith::ConstantOp>(op)) {
       auto splat = cast<SplatElementsAttr>(constant.getValue());
       value = b.make<arith::ConstantOp>(splat.getSplatValue<TypedAttr>());

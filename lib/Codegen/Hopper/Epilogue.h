@@ -41,6 +41,7 @@ private:
     IRMapping values;
   };
 
+  Val loadRun(tile::LoadOp load, const Row &row);
   Row evaluate(Accumulators &accumulators, int64_t j, int64_t e);
   Val lookup(const Row &row, Value value);
   using ElementVisitor = function_ref<void(int64_t slot, Val offset, Val mask)>;

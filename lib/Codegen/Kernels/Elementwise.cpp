@@ -25,17 +25,39 @@ void moe::emitRunKernel(HostFunction &host, StringRef label, Type type,
   });
 }
 
+Val moe::loadForChoice(HostFunction &host, const Plan &plan, Value values,
+                       Val row) {
+  TileBuilder &b = host.builder();
+  return b.load(host.bufferOf(values),
+                {b.load(plan.rowToken, {row}), b.load(plan.rowChoice, {row})});
+}
+
+/// The run's elements of `value`; a scalar if that has the width 1.
+static Val loadElements(HostFunction &host, Value value, const Run &run) {
+  TileBuilder &b = host.builder();
+  if (auto spread = value.getDefiningOp<SpreadOp>())
+    return loadForChoice(host, host.planOf(spread.getPlan()),
+                         spread.getValues(), run.row);
+  bool isScalar = getWidth(value.getType()) == 1;
+  Val column = isScalar ? b.i32(0) : run.column;
+  int64_t length = isScalar ? 0 : run.length;
+  auto broadcast = value.getDefiningOp<BroadcastOp>();
+  if (!broadcast)
+    return b.load(host.bufferOf(value), {run.row, column}, length);
+  Vals indices{column};
+  if (Value plan = getPlanOf(value))
+    indices.insert(indices.begin(),
+                   run.group ? run.group
+                             : b.load(host.planOf(plan).rowGroup, {run.row}));
+  return b.load(host.weight(broadcast.getWeightAttr()), indices, length);
+}
+
 Val moe::emitScalarBody(HostFunction &host, Region &body, ArrayRef<Val> own,
                         ValueRange extras, const Run &run) {
   TileBuilder &b = host.builder();
   Vals arguments(own);
-  for (Value extra : extras) {
-    Value buffer = host.bufferOf(extra);
-    arguments.push_back(
-        getWidth(extra.getType()) == 1
-            ? b.load(buffer, {run.row, b.i32(0)})
-            : b.load(buffer, {run.row, run.column}, run.length));
-  }
+  for (Value extra : extras)
+    arguments.push_back(loadElements(host, extra, run));
   DenseMap<Value, Val> values;
   for (auto [argument, value] : llvm::zip(body.getArguments(), arguments))
     values[argument] = value;
@@ -59,6 +81,23 @@ void moe::emitKernels(HostFunction &host, MapOp op) {
   });
 }
 
+void moe::emitKernels(HostFunction &host, MeanSquareOp op) {
+  TileBuilder &b = host.builder();
+  constexpr int64_t kLength = 8 * kWarpSize;
+  int64_t width = getWidth(op.getInput().getType());
+  b.kernel("mean_square", host.numTokensOf(op), 1, [&](Val token) {
+    auto addRun = [&](Val run, ArrayRef<Val> sums) -> Vals {
+      Val values =
+          b.load(host.bufferOf(op.getInput()), {token, run * kLength}, kLength);
+      return {fma(values, values, sums[0])};
+    };
+    Val sums = b.fold(llvm::divideCeilSigned(width, kLength),
+                      {b.splat(b.f32(0), kLength)}, addRun)[0];
+    b.store(b.reduce(vector::CombiningKind::ADD, sums) / width,
+            host.bufferOf(op), {token, b.i32(0)});
+  });
+}
+
 void moe::emitKernels(HostFunction &host, GatherOp op) {
   TileBuilder &b = host.builder();
   emitRunKernel(host, "gather", op, [&](const Run &run) {
@@ -69,10 +108,31 @@ void moe::emitKernels(HostFunction &host, GatherOp op) {
   });
 }
 
+/// The terms that a run of an uncombined result covers.
+static Val loadApart(HostFunction &host, FusedCombineOp op, const Run &run) {
+  TileBuilder &b = host.builder();
+  const Plan &plan = host.planOf(op.getPlan());
+  int64_t width = getWidth(op.getRows().getType());
+  // A run that may straddle two terms is gathered by elements.
+  Val column =
+      width % run.length == 0 ? run.column : run.column + b.iota(run.length);
+  Val choice = min(column / width, plan.topK - 1);
+  Val row = b.load(plan.choiceRow, {run.row, choice}, choice.length());
+  Val values = b.load(host.bufferOf(op.getRows()), {row, column % width},
+                      run.length, row >= 0);
+  if (!op.getRouting())
+    return values;
+  return values * b.load(host.bufferOf(op.getRouting()), {run.row, choice},
+                         choice.length(), row >= 0);
+}
+
 Val moe::emitCombination(HostFunction &host, FusedCombineOp op,
                          const Run &run) {
   TileBuilder &b = host.builder();
   const Plan &plan = host.planOf(op.getPlan());
+  if (op.getApart())
+    return emitScalarBody(host, op.getBody(), loadApart(host, op, run),
+                          op.getExtras(), run);
   Value rows = host.bufferOf(op.getRows());
   auto addChoice = [&](Val choice, ArrayRef<Val> sum) -> Vals {
     if (!plan.choiceRow)

@@ -115,8 +115,8 @@ void GemmEmitter::emitProducts(Epilogue epilogue) {
     for (int64_t i = 0; i < numProjections; ++i)
       products.push_back(b.wrap(body->addArgument(
           VectorType::get(tileWidth, b.getF32Type()), b.getLoc())));
-    epilogue({b.wrap(body->getArgument(0)), item.column, tileWidth}, item.split,
-             products);
+    epilogue({b.wrap(body->getArgument(0)), item.column, tileWidth, item.slot},
+             item.split, products);
   };
   b.kernel(op.getLabel(), tiles, itemsPerTile, emitItem,
            plan ? plan->queues.lookup(op) : Value());
@@ -124,11 +124,8 @@ void GemmEmitter::emitProducts(Epilogue epilogue) {
 
 void GemmEmitter::emitEpilogue(const Run &run, ArrayRef<Val> products) {
   Val value = emitScalarBody(host, op.getBody(), products, op.getExtras(), run);
-  if (op.getRouting()) {
-    Val token = b.load(plan->rowToken, {run.row});
-    Val choice = b.load(plan->rowChoice, {run.row});
-    value = value * b.load(host.bufferOf(op.getRouting()), {token, choice});
-  }
+  if (op.getRouting())
+    value = value * loadForChoice(host, *plan, op.getRouting(), run.row);
   b.store(value, host.bufferOf(op), {run.row, run.column});
 }
 

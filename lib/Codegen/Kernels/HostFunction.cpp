@@ -13,8 +13,11 @@ HostFunction::HostFunction(func::FuncOp source, func::FuncOp host)
     rank = b.make<tile::RankOp>(b.getI32Type());
   if (mesh().getTokens() == TokenLayout::Split)
     groupTokens = b.make<tile::GroupTokensOp>(b.getI32Type());
-  buffers[source.getArgument(0)] = host.getArgument(1);
-  buffers[source.front().getTerminator()->getOperand(0)] = host.getArgument(2);
+  unsigned index = 1;
+  for (Value argument : source.getArguments())
+    buffers[argument] = host.getArgument(index++);
+  for (Value result : source.front().getTerminator()->getOperands())
+    buffers[result] = host.getArgument(index++);
 }
 
 Val HostFunction::position(Axis axis) {
@@ -87,13 +90,9 @@ Value HostFunction::bufferOf(Value value) {
 
 Value HostFunction::weight(FlatSymbolRefAttr name) {
   Operation *symbol = SymbolTable::lookupNearestSymbolFrom(source, name);
-  MemRefType type;
-  if (auto packed = dyn_cast<PackedWeightOp>(symbol)) {
-    type = packed.getBufferType();
-  } else {
-    auto declared = cast<ShapedType>(cast<WeightOp>(symbol).getType());
-    type = MemRefType::get(declared.getShape(), declared.getElementType());
-  }
+  auto packed = dyn_cast<PackedWeightOp>(symbol);
+  MemRefType type =
+      packed ? packed.getBufferType() : cast<WeightOp>(symbol).getBufferType();
   OpBuilder::InsertionGuard guard(b);
   moveBeforeKernel(b);
   return tile::WeightOp::create(b, type, name);

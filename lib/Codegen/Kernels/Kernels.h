@@ -26,10 +26,11 @@ struct Plan {
   Value choiceRow;
   /// Whether a choice that has a row has the row of its own number.
   bool keepsOrder = false;
-  /// `[row]` to its token, and to which of the token's choices it is. The
-  /// second exists only if a product is weighted.
+  /// `[row]` to its token, to which of the token's choices it is, and to its
+  /// group. The last two exist only if something needs them.
   Value rowToken;
   Value rowChoice;
+  Value rowGroup;
   /// For each number of rows that a product's tiles have.
   std::map<int64_t, WorkList> workLists;
   /// A counter at 0 for each product whose schedule has a queue.
@@ -50,8 +51,8 @@ struct SortRequest {
   /// Whether there is always a token.
   bool isNeverEmpty = false;
   bool needsGroupSizes = false;
-  /// The products that will use it.
-  SmallVector<FusedGemmOp> products{};
+  /// The ops that will use it.
+  SmallVector<Operation *> users{};
 };
 
 /// A host function under construction, and what its ops have become.
@@ -114,6 +115,8 @@ struct Run {
   Val row;
   Val column;
   int64_t length;
+  /// The row's group, if that is at hand.
+  Val group{};
 };
 
 /// Emits a kernel that calls `body` for runs that cover `result`.
@@ -126,6 +129,9 @@ void emitRunKernel(HostFunction &host, StringRef label, Type type,
 
 /// Computes a run of the result of `op`.
 Val emitCombination(HostFunction &host, FusedCombineOp op, const Run &run);
+
+/// Of `values`, which has one for each choice, that of the row `row`.
+Val loadForChoice(HostFunction &host, const Plan &plan, Value values, Val row);
 
 Plan emitSort(HostFunction &host, const SortRequest &request);
 
@@ -140,6 +146,9 @@ void emitKernels(HostFunction &host, FusedGemmOp op);
 void emitKernels(HostFunction &host, FusedCombineOp op);
 void emitKernels(HostFunction &host, GatherOp op);
 void emitKernels(HostFunction &host, MapOp op);
+void emitKernels(HostFunction &host, MeanSquareOp op);
+void emitKernels(HostFunction &host, LookupOp op);
+void emitKernels(HostFunction &host, PlaceOp op);
 void emitKernels(HostFunction &host, AllReduceOp op);
 void emitKernels(HostFunction &host, SplitOp op);
 void emitKernels(HostFunction &host, JoinOp op);

@@ -10,6 +10,8 @@
 
 #include "Codegen/Kernels/Kernels.h"
 
+#include "mlir/Dialect/Math/IR/Math.h"
+
 #include <limits>
 
 using namespace mlir;
@@ -79,10 +81,16 @@ static Val keepBestGroups(TileBuilder &b, Val keys, GroupsAttr groups,
                 keepGroup)[1];
 }
 
-static Val chooseTopK(TileBuilder &b, Val keys, int64_t topK) {
+/// A choice excludes all of its run of `exclusive` experts.
+static Val chooseTopK(TileBuilder &b, Val keys, int64_t topK,
+                      int64_t exclusive) {
   Val choices = b.iota(padToWarp(topK));
   auto choose = [&](Val choice, ArrayRef<Val> state) -> Vals {
     Best best = takeBest(b, state[0]);
+    if (exclusive > 1)
+      best.rest =
+          select(b.iota(keys.length()) / exclusive == best.index / exclusive,
+                 b.i32(kExcluded), state[0]);
     return {best.rest, select(choices == choice, best.index, state[1])};
   };
   return b.loop(b.i32(0), b.i32(topK), b.i32(1),
@@ -95,51 +103,118 @@ static std::function<Val(Val)> makeScorer(TileBuilder &b, Scoring scoring,
                                           Val logits, Val valid) {
   if (scoring == Scoring::Sigmoid)
     return [&b](Val z) { return b.f32(1) / (exp(b.f32(0) - z) + 1); };
+  if (scoring == Scoring::SqrtSoftplus)
+    return [&b](Val z) {
+      Val tail = b.make<math::Log1pOp>(exp(b.f32(0) - b.make<math::AbsFOp>(z)));
+      return b.make<math::SqrtOp>(select(z > 0, z + tail, tail));
+    };
   Val peak = fromKey(b, b.reduce(Kind::MAXSI, toKeys(b, logits, valid)));
   Val sum = b.reduce(Kind::ADD, select(valid, exp(logits - peak), b.f32(0)));
   return [peak, sum](Val z) { return exp(z - peak) / sum; };
 }
 
-void moe::emitKernels(HostFunction &host, RouteOp op) {
-  TileBuilder &b = host.builder();
-  int64_t numExperts = getWidth(op.getLogits().getType());
-  int64_t topK = op.getTopKAttr().getInt();
+namespace {
+/// The work on one token.
+class Router {
+public:
+  Router(HostFunction &host, RouteOp op, Val token)
+      : host(host), b(host.builder()), op(op), token(token),
+        numExperts(getWidth(op.getLogits().getType())),
+        topK(op.getTopKAttr().getInt()),
+        logits(b.load(host.bufferOf(op.getLogits()), {token, b.i32(0)},
+                      padToWarp(numExperts))),
+        isExpert(b.iota(logits.length()) < numExperts),
+        score(makeScorer(b, op.getScoring(), logits, isExpert)) {}
+
+  void emit();
+
+private:
+  Val choose();
+  Val mixSparsely(Val ids, Val chosen);
+  Val weigh(Val ids, Val isChoice);
+
+  HostFunction &host;
+  TileBuilder &b;
+  RouteOp op;
+  Val token;
+  int64_t numExperts;
+  int64_t topK;
+  Val logits;
+  Val isExpert;
+  std::function<Val(Val)> score;
+};
+} // namespace
+
+Val Router::choose() {
   GroupsAttr groups = op.getGroupsAttr();
-  if (groups && groups.getKeep() == groups.getCount())
-    groups = {};
-  bool isSoftmax = op.getScoring() == Scoring::Softmax;
-  bool ranksByLogit = isSoftmax && !op.getBias() && !groups;
+  bool dropsGroups = groups && groups.getKeep() < groups.getCount();
+  Val ranking = op.getBias() || dropsGroups ? score(logits) : logits;
+  if (op.getBias())
+    ranking = ranking + b.load(host.weight(op.getBiasAttr()), {b.i32(0)},
+                               logits.length());
+  Val keys = toKeys(b, ranking, isExpert);
+  if (dropsGroups)
+    keys = keepBestGroups(b, keys, groups, numExperts);
+  bool isOneEach = groups && groups.getScore() == GroupScore::OneEach;
+  return chooseTopK(b, keys, topK,
+                    isOneEach ? numExperts / groups.getCount() : 1);
+}
 
-  b.kernel("route", host.numTokensOf(op.getIds()), 1, [&](Val token) {
-    Value buffer = host.bufferOf(op.getLogits());
-    int64_t length = padToWarp(numExperts);
-    Val logits = b.load(buffer, {token, b.i32(0)}, length);
-    Val isExpert = b.iota(length) < numExperts;
-    auto score = makeScorer(b, op.getScoring(), logits, isExpert);
+Val Router::mixSparsely(Val ids, Val chosen) {
+  auto mix = [&](Val choice, ArrayRef<Val> state) -> Vals {
+    Val isThis = b.iota(ids.length()) == choice;
+    Val own = b.reduce(Kind::ADD, select(isThis, chosen, b.f32(0)));
+    Val id = b.reduce(Kind::ADD, select(isThis, ids, b.i32(0)));
+    Val gap = (own - logits) / max(b.make<math::AbsFOp>(logits), own);
+    Val terms = select(gap > op.getMarginAttr().getValueAsDouble(), b.f32(0),
+                       exp(logits - own));
+    Val sum = b.reduce(Kind::ADD, select(state[0], terms, b.f32(0)));
+    return {state[0] & (b.iota(logits.length()) != id),
+            select(isThis, b.f32(1) / max(sum, 1), state[1])};
+  };
+  return b.fold(topK, {isExpert, b.splat(b.f32(0), ids.length())}, mix)[1];
+}
 
-    Val ranking = ranksByLogit ? logits : score(logits);
-    if (op.getBias())
-      ranking =
-          ranking + b.load(host.weight(op.getBiasAttr()), {b.i32(0)}, length);
-    Val keys = toKeys(b, ranking, isExpert);
-    if (groups)
-      keys = keepBestGroups(b, keys, groups, numExperts);
-    Val ids = chooseTopK(b, keys, topK);
+Val Router::weigh(Val ids, Val isChoice) {
+  Val chosen = b.load(host.bufferOf(op.getLogits()), {token, ids}, ids.length(),
+                      isChoice);
+  // A softmax that is normalised again is the softmax of the chosen logits.
+  if (op.getScoring() == Scoring::Softmax && op.getNormalize() &&
+      !op.getBias() && !op.getGroups() && !op.getGiven() && !op.getFloor())
+    return makeScorer(b, op.getScoring(), chosen, isChoice)(chosen);
+  Val weights = op.getMargin() ? mixSparsely(ids, chosen) : score(chosen);
+  if (!op.getNormalize())
+    return weights;
+  Val sum = b.reduce(Kind::ADD, select(isChoice, weights, b.f32(0)));
+  return weights / (op.getFloor()
+                        ? max(sum, op.getFloorAttr().getValueAsDouble())
+                        : sum + 1e-20);
+}
 
-    Val isChoice = b.iota(ids.length()) < topK;
-    Val chosen = b.load(buffer, {token, ids}, ids.length(), isChoice);
-    // A softmax that is normalised again is the softmax of the chosen logits.
-    bool overChosen = ranksByLogit && op.getNormalize();
-    Val weights = overChosen
-                      ? makeScorer(b, op.getScoring(), chosen, isChoice)(chosen)
-                      : score(chosen);
-    if (op.getNormalize() && !overChosen) {
-      Val sum = b.reduce(Kind::ADD, select(isChoice, weights, b.f32(0)));
-      weights = weights / (sum + 1e-20);
-    }
-    if (FloatAttr scale = op.getScaleAttr())
-      weights = weights * scale.getValueAsDouble();
-    b.store(ids, host.bufferOf(op.getIds()), {token, b.i32(0)});
-    b.store(weights, host.bufferOf(op.getWeights()), {token, b.i32(0)});
-  });
+void Router::emit() {
+  Val isChoice = b.iota(padToWarp(topK)) < topK;
+  Val ids;
+  if (op.getGiven()) {
+    ids = b.load(host.bufferOf(op.getGiven()), {token, b.i32(0)},
+                 isChoice.length());
+    isChoice = isChoice & (ids >= 0) & (ids < numExperts);
+    ids = select(isChoice, ids, b.i32(-1));
+  } else {
+    ids = choose();
+  }
+  Val weights = weigh(ids, isChoice);
+  if (FloatAttr scale = op.getScaleAttr())
+    weights = weights * scale.getValueAsDouble();
+  if (FlatSymbolRefAttr scales = op.getExpertScaleAttr())
+    weights =
+        weights * b.load(host.weight(scales), {ids}, ids.length(), isChoice);
+  if (op.getGiven())
+    weights = select(isChoice, weights, b.f32(0));
+  b.store(ids, host.bufferOf(op.getIds()), {token, b.i32(0)});
+  b.store(weights, host.bufferOf(op.getWeights()), {token, b.i32(0)});
+}
+
+void moe::emitKernels(HostFunction &host, RouteOp op) {
+  host.builder().kernel("route", host.numTokensOf(op.getIds()), 1,
+                        [&](Val token) { Router(host, op, token).emit(); });
 }

@@ -81,9 +81,14 @@ SortEmitter::SortEmitter(HostFunction &host, const SortRequest &request)
   plan.numRows = {storedIn(totalRows), maxChoices};
   plan.choiceRow = b.buffer({maxTokens, plan.topK}, i32);
   plan.rowToken = b.buffer({maxChoices}, i32);
-  for (FusedGemmOp gemm : request.products) {
-    if (gemm.getRouting() && !plan.rowChoice)
+  for (Operation *user : request.users) {
+    auto gemm = dyn_cast<FusedGemmOp>(user);
+    if ((isa<SpreadOp>(user) || (gemm && gemm.getRouting())) && !plan.rowChoice)
       plan.rowChoice = b.buffer({maxChoices}, i32);
+    if (isa<BroadcastOp>(user) && !plan.rowGroup)
+      plan.rowGroup = b.buffer({maxChoices}, i32);
+    if (!gemm)
+      continue;
     plan.workLists.try_emplace(gemm.getScheduleAttr().getRows());
     if (gemm.getScheduleAttr().getQueue())
       queues.push_back(plan.queues[gemm] = b.buffer({1}, i32));
@@ -169,6 +174,8 @@ void SortEmitter::emitRows(const Choices &c, Val row, Val takesRow) {
   b.store(b.splat(c.token, row.length()), plan.rowToken, {row}, takesRow);
   if (plan.rowChoice)
     b.store(c.choice, plan.rowChoice, {row}, takesRow);
+  if (plan.rowGroup)
+    b.store(select(c.hasRow, c.id, b.i32(0)), plan.rowGroup, {row}, takesRow);
 }
 
 using Entry = std::array<Val, Plan::kNumFields>;
@@ -255,8 +262,6 @@ void moe::emitKernels(HostFunction &host, SortOp op) {
                       op.getNumGroupsAttr().getInt(), op.getOwn()};
   request.isNeverEmpty = getDomain(op.getIds()) == Domain::Given &&
                          host.mesh().getTokens() == TokenLayout::Replicated;
-  for (Operation *user : op->getUsers())
-    if (auto product = dyn_cast<FusedGemmOp>(user))
-      request.products.push_back(product);
+  request.users = llvm::to_vector(op->getUsers());
   host.setPlan(op, emitSort(host, request));
 }

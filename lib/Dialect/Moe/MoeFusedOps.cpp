@@ -59,7 +59,7 @@ static LogicalResult verifySameWeightType(Operation *op, ArrayAttr names) {
     if (weight.getType() != first)
       return op->emitOpError("expected weights of one type, got ")
              << first << " and " << weight.getType();
-    if (weight.getShard() != lookupWeight(op, names[0]).getShard())
+    if (!weight.isCutLike(lookupWeight(op, names[0])))
       return op->emitOpError("expected weights that are sharded alike");
   }
   return success();
@@ -89,7 +89,7 @@ LogicalResult FusedGemmOp::verifySymbolUses(SymbolTableCollection &symbols) {
 LogicalResult FusedCombineOp::verify() {
   if (failed(verifyOwnPlan(*this, getRows(), getPlan())) ||
       (getRouting() && failed(verifyRouting(*this, getRouting(), getPlan()))) ||
-      failed(verifySameWidth(*this, getRows().getType(), getType())))
+      failed(verifyCombinedWidth(*this, getRows(), getType(), getApart())))
     return failure();
   return verifyElementwiseInputs(*this, getExtras(), getType(), Value());
 }
@@ -108,7 +108,7 @@ LogicalResult PackedWeightOp::verifySymbolUses(SymbolTableCollection &) {
   if (failed(verifySameWeightType(*this, getWeights())))
     return failure();
   auto type = cast<ShapedType>(lookupWeight(*this, getWeights()[0]).getType());
-  if (type.getRank() < 2)
+  if (type.getRank() < 2 || type.getElementType().isInteger())
     return emitOpError("expected matrices, got ") << type;
   int64_t run =
       getLayout().getInterleave() * static_cast<int64_t>(getWeights().size());

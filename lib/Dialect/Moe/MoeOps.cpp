@@ -93,6 +93,14 @@ LogicalResult WeightOp::verify() {
     return emitOpError("expected {e} only in the source of a matrix for each "
                        "expert, got ")
            << type;
+  if ((getTransposed() && type.getRank() == 1) ||
+      (getInterleaved() && !getPart()))
+    return emitOpError("expected only a matrix to be transposed, and only a "
+                       "part to be interleaved");
+  if (getPlaced() &&
+      (type.getRank() != 3 || !inRange(getPlacedAttr().getInt())))
+    return emitOpError(
+        "expected a matrix for each slot, placed from at least one expert");
   if (getShard() && failed(verifyShard(*this, getShardAttr())))
     return failure();
   if (!getPart() && !getParts())
@@ -105,6 +113,21 @@ LogicalResult WeightOp::verify() {
     return emitOpError("expected part p of n with p below n, and n at most ")
            << kMaxParts;
   return success();
+}
+
+WeightOp moe::createWeight(OpBuilder &b, Location loc, StringRef name,
+                           Type type, StringRef source) {
+  return WeightOp::create(b, loc, TypeRange(), ValueRange(),
+                          {b.getNamedAttr("sym_name", b.getStringAttr(name)),
+                           b.getNamedAttr("type", TypeAttr::get(type)),
+                           b.getNamedAttr("source", b.getStringAttr(source))});
+}
+
+MemRefType WeightOp::getBufferType() {
+  auto type = cast<ShapedType>(getType());
+  bool isColumn = type.getRank() == 3 && type.getDimSize(2) == 1;
+  return MemRefType::get(type.getShape().drop_back(isColumn),
+                         type.getElementType());
 }
 
 LogicalResult LinearOp::verifySymbolUses(SymbolTableCollection &) {
@@ -147,6 +170,8 @@ static LogicalResult verifyGroups(RouteOp op, GroupsAttr groups) {
     return op.emitOpError(
         "expected at least 2 experts in a group for top2_sum");
   int64_t topK = op.getTopKAttr().getInt();
+  if (groups.getScore() == GroupScore::OneEach)
+    groupSize = 1;
   if (topK > groups.getKeep() * groupSize)
     return op.emitOpError("expected top_k (")
            << topK << ") to be at most the experts in the kept groups ("
@@ -163,15 +188,34 @@ LogicalResult RouteOp::verify() {
     return emitOpError("expected top_k (")
            << getTopK() << ") to be at most the number of experts ("
            << numExperts << ")";
+  bool isMixer = getScoring() == Scoring::SparseMixer;
+  if (isMixer != getMargin().has_value() ||
+      (isMixer && (getBias() || getGroups())))
+    return emitOpError("expected a margin just for sparse_mixer, which takes "
+                       "no bias or groups");
+  if (getFloor() && !getNormalize())
+    return emitOpError("expected a floor only with normalize");
+  if (getGiven() && getGiven().getType() != getIds().getType())
+    return emitOpError("expected ") << getTopK() << " given ids for each token";
   if (GroupsAttr groups = getGroupsAttr())
     return verifyGroups(*this, groups);
   return success();
 }
 
 LogicalResult RouteOp::verifySymbolUses(SymbolTableCollection &) {
-  if (!getBias())
-    return success();
-  return verifyWeightUse(*this, getBiasAttr(), getWidth(getLogits().getType()));
+  for (FlatSymbolRefAttr name : {getBiasAttr(), getExpertScaleAttr()})
+    if (name &&
+        failed(verifyWeightUse(*this, name, getWidth(getLogits().getType()))))
+      return failure();
+  return success();
+}
+
+LogicalResult LookupOp::verifySymbolUses(SymbolTableCollection &) {
+  if (getWidth(getKeys().getType()) != 1)
+    return emitOpError("expected one key for each token");
+  return verifyWeightUse(*this, getWeightAttr(),
+                         {ShapedType::kDynamic, getWidth(getType())},
+                         /*isTable=*/true);
 }
 
 //===----------------------------------------------------------------------===//
@@ -197,6 +241,9 @@ ParseResult CombineOp::parse(OpAsmParser &parser, OperationState &state) {
   SmallVector<OpAsmParser::UnresolvedOperand> operands;
   SmallVector<Type> types;
   SMLoc location = parser.getCurrentLocation();
+  if (succeeded(parser.parseOptionalKeyword("apart")))
+    state.getOrAddProperties<Properties>().setApart(
+        parser.getBuilder().getUnitAttr());
   if (parser.parseOperandList(operands) ||
       parser.parseOptionalAttrDict(state.attributes) ||
       parser.parseColonTypeList(types) ||
@@ -207,8 +254,8 @@ ParseResult CombineOp::parse(OpAsmParser &parser, OperationState &state) {
 }
 
 void CombineOp::print(OpAsmPrinter &printer) {
-  printer << ' ' << getOperands();
-  printer.printOptionalAttrDict((*this)->getAttrs());
+  printer << (getApart() ? " apart " : " ") << getOperands();
+  printer.printOptionalAttrDict((*this)->getAttrs(), {getApartAttrName()});
   printer << " : " << getOperands().drop_back().getTypes() << " -> "
           << getType();
 }
@@ -217,11 +264,11 @@ LogicalResult CombineOp::verify() {
   if (failed(verifyOwnPlan(*this, getRows(), getPlan())) ||
       (getWeights() && failed(verifyRouting(*this, getWeights(), getPlan()))))
     return failure();
-  return verifySameWidth(*this, getRows().getType(), getType());
+  return verifyCombinedWidth(*this, getRows(), getType(), getApart());
 }
 
 //===----------------------------------------------------------------------===//
-// MapOp
+// MapOp, and what only it reads
 //===----------------------------------------------------------------------===//
 
 ParseResult MapOp::parse(OpAsmParser &parser, OperationState &state) {
@@ -272,4 +319,36 @@ LogicalResult MapOp::verify() {
 
 LogicalResult MapOp::verifyRegions() {
   return verifyScalarBody(*this, getBody(), getInputs().size());
+}
+
+LogicalResult BroadcastOp::verify() {
+  auto rows = dyn_cast<RowsType>(getType());
+  if (isa<PlanType>(getLike().getType()) != static_cast<bool>(rows))
+    return emitOpError("expected rows for a plan, and tokens for tokens");
+  if (rows && failed(verifyPlanFits(*this, getLike(), rows)))
+    return failure();
+  return verifyReadInPlace(*this);
+}
+
+LogicalResult BroadcastOp::verifySymbolUses(SymbolTableCollection &) {
+  auto rows = dyn_cast<RowsType>(getType());
+  SmallVector<int64_t> shape{getWidth(getType())};
+  if (rows)
+    shape = {rows.getNumGroups(), rows.getWidth(), 1};
+  return verifyWeightUse(*this, getWeightAttr(), shape);
+}
+
+LogicalResult SpreadOp::verify() {
+  if (getType().getWidth() != 1)
+    return emitOpError("expected rows of width 1");
+  if (failed(verifyPlanFits(*this, getPlan(), getType())) ||
+      failed(verifyRouting(*this, getValues(), getPlan())))
+    return failure();
+  return verifyReadInPlace(*this);
+}
+
+LogicalResult MeanSquareOp::verify() {
+  if (getWidth(getType()) != 1)
+    return emitOpError("expected a result of width 1");
+  return success();
 }

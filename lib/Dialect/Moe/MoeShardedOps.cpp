@@ -92,7 +92,26 @@ LogicalResult ReplyOp::verify() {
           getPartial().getDefiningOp()) ||
       !getPartial().hasOneUse())
     return emitOpError("expected to be the only user of a moe.combine");
+  // Some dispatchers have added the rows already.
+  if (!llvm::all_of(getOperation()->getUsers(),
+                    llvm::IsaPred<CombineOp, FusedCombineOp>))
+    return emitOpError("expected only a moe.combine to use the rows");
   if (failed(verifyPlanFits(*this, getTrip(), getType())))
     return failure();
   return verifyCopy(*this, getPartial().getType(), getType());
+}
+
+LogicalResult PlaceOp::verifySymbolUses(SymbolTableCollection &) {
+  constexpr int64_t kAny = ShapedType::kDynamic;
+  if (failed(verifyWeightUse(*this, getReplicasAttr(), {kAny, kAny},
+                             /*isTable=*/true)))
+    return failure();
+  WeightOp replicas = lookupWeight(*this, getReplicasAttr());
+  if (failed(verifyWeightUse(*this, getLoadsAttr(),
+                             cast<ShapedType>(replicas.getType()).getDimSize(0),
+                             /*isTable=*/true)))
+    return failure();
+  if (!replicas.getState() || !lookupWeight(*this, getLoadsAttr()).getState())
+    return emitOpError("expected the replicas and the loads to be state");
+  return success();
 }

@@ -4,6 +4,7 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -52,12 +53,16 @@ std::optional<PlanShape> moe::getPlanShape(Value plan) {
 }
 
 LogicalResult moe::verifyWeightUse(Operation *op, FlatSymbolRefAttr name,
-                                   ArrayRef<int64_t> shape) {
+                                   ArrayRef<int64_t> shape, bool isTable) {
   WeightOp weight = lookupWeight(op, name);
   if (!weight)
     return op->emitOpError("expected ") << name << " to name a moe.weight";
   auto type = cast<RankedTensorType>(weight.getType());
-  if (type.getShape() != shape)
+  if (type.getElementType().isInteger() != isTable)
+    return op->emitOpError("expected ")
+           << name << " to hold " << (isTable ? "i32" : "floats") << ", got "
+           << type;
+  if (failed(verifyCompatibleShape(type.getShape(), shape)))
     return op->emitOpError("expected ")
            << name << " to be a " << type.clone(shape) << ", got " << type;
   return success();
@@ -103,6 +108,35 @@ LogicalResult moe::verifySameWidth(Operation *op, Type input, Type result) {
   return op->emitOpError("expected the result's width (")
          << getWidth(result) << ") to be the input's (" << getWidth(input)
          << ")";
+}
+
+LogicalResult moe::verifyCombinedWidth(Operation *op, Value rows, Type result,
+                                       bool apart) {
+  if (!apart)
+    return verifySameWidth(op, rows.getType(), result);
+  Value plan = getPlanOf(rows);
+  int64_t width = getWidth(rows.getType()) * getPlanShape(plan)->topK;
+  if (getWidth(result) != width || plan.getDefiningOp<SendOp>())
+    return op->emitOpError("expected the terms of a moe.dispatch to fill a "
+                           "result of width ")
+           << width;
+  return success();
+}
+
+LogicalResult moe::verifyReadInPlace(Operation *op) {
+  for (OpOperand &use : op->getUses()) {
+    Operation *user = use.getOwner();
+    auto gemm = dyn_cast<FusedGemmOp>(user);
+    auto combine = dyn_cast<FusedCombineOp>(user);
+    auto holds = [&](OperandRange extras) {
+      return !extras.empty() &&
+             use.getOperandNumber() >= extras.getBeginOperandIndex();
+    };
+    if (!isa<MapOp>(user) && !(gemm && holds(gemm.getExtras())) &&
+        !(combine && holds(combine.getExtras())))
+      return op->emitOpError("expected only moe.map to use the result");
+  }
+  return success();
 }
 
 LogicalResult moe::verifyCopy(Operation *op, Type tokens, RowsType rows) {

@@ -7,9 +7,17 @@
 
 namespace mlir::moe {
 
-/// `name` is a `moe.weight` of the given shape.
+/// `name` is a `moe.weight` of the given shape, and of floats unless `isTable`.
+/// A size may be `ShapedType::kDynamic` for any.
 LogicalResult verifyWeightUse(Operation *op, FlatSymbolRefAttr name,
-                              ArrayRef<int64_t> shape);
+                              ArrayRef<int64_t> shape, bool isTable = false);
+
+/// `result` is as wide as a sum of `rows`, or as its terms if they are `apart`.
+LogicalResult verifyCombinedWidth(Operation *op, Value rows, Type result,
+                                  bool apart);
+
+/// Only scalar bodies read the result of `op`.
+LogicalResult verifyReadInPlace(Operation *op);
 
 /// `name` is the weight of a product from `input` to `result`.
 LogicalResult verifyProductWeight(Operation *op, FlatSymbolRefAttr name,

@@ -40,5 +40,6 @@ bool tile::isScattered(ValueRange indices) {
 
 bool tile::isCommunication(Operation *op) {
   return isa<AwaitOp, ReadCountsOp>(op) ||
-         llvm::any_of(op->getResultTypes(), llvm::IsaPred<PendingType>);
+         (isa_and_present<TileDialect>(op->getDialect()) &&
+          llvm::any_of(op->getResultTypes(), llvm::IsaPred<PendingType>));
 }

@@ -1,6 +1,7 @@
 //===- TileOps.cpp - Verifiers and syntax of the tile ops -----------------===//
 
 #include "MoeDialect/Tile/Tile.h"
+#include "MoeRuntime/ModuleAbi.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -35,10 +36,10 @@ LogicalResult tile::WeightOp::verifySymbolUses(SymbolTableCollection &symbols) {
       return failure();
     expected = packed.getBufferType();
   } else if (auto weight = dyn_cast_if_present<moe::WeightOp>(symbol)) {
-    auto type = cast<ShapedType>(weight.getType());
-    if (type.getRank() != 1)
+    expected = weight.getBufferType();
+    if (cast<ShapedType>(weight.getType()).getRank() == expected.getRank() &&
+        expected.getRank() > 1 && !expected.getElementType().isInteger())
       return emitOpError("expected a matrix to be packed first");
-    expected = MemRefType::get(type.getShape(), type.getElementType());
   } else {
     return emitOpError("expected ") << getWeightAttr() << " to name a weight";
   }
@@ -171,6 +172,19 @@ static LogicalResult verifyAccess(AccessOp op) {
     return op.emitOpError("expected a run to lie in a row of static width");
   return success();
 }
+
+template <typename Op>
+static LogicalResult verifyMeeting(Op op) {
+  if (op.getParentOp().getMaxCount() != 1 || op.getRanks() > moe::kMaxRanks ||
+      getSizeInBytes(op.getHeader().getType()) <
+          moert::getWindowHeaderBytes(op.getRanks()))
+    return op.emitOpError(
+        "expected a phase of one item, and a header with room for each rank");
+  return success();
+}
+
+LogicalResult SignalOp::verify() { return verifyMeeting(*this); }
+LogicalResult WaitOp::verify() { return verifyMeeting(*this); }
 
 LogicalResult LoadOp::verify() { return verifyAccess(*this); }
 LogicalResult StoreOp::verify() { return verifyAccess(*this); }

@@ -53,11 +53,18 @@ Status CudaExecutor::load() {
   for (const Manifest::GpuKernel &kernel : module.manifest.gpuKernels) {
     Handle &function = functions.emplace_back();
     std::string doing = "preparing " + kernel.name;
-    auto holdsKernel = [&](Handle image) {
-      return driver.getFunction(&function, image, kernel.name.c_str()) == 0;
-    };
-    if (std::none_of(images.begin(), images.end(), holdsKernel))
+    // Asking each image in turn would show as errors in CUDA's tools.
+    auto holder = std::find_if(
+        module.images.begin(), module.images.end(), [&](const GpuImage &image) {
+          return image.ptx.find(".entry " + kernel.name + "(") !=
+                 std::string::npos;
+        });
+    if (holder == module.images.end())
       return fail("the module has no code for ", kernel.name);
+    MOE_TRY(driver.check(
+        driver.getFunction(&function, images[holder - module.images.begin()],
+                           kernel.name.c_str()),
+        doing));
     MOE_TRY(driver.check(driver.setFunctionAttribute(function,
                                                      kMaxDynamicSharedBytes,
                                                      kernel.sharedBytes),

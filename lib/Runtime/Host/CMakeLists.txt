@@ -1,10 +1,12 @@
 add_library(MoeRuntimeHost STATIC
+  Balance.cpp
   Checkpoint.cpp
   DType.cpp
   InputFile.cpp
   Json.cpp
   Npy.cpp
   OutputFile.cpp
+  Placement.cpp
   RandomSource.cpp
   Safetensors.cpp
   Shape.cpp

@@ -92,7 +92,10 @@ Checkpoint::Shards::find(const std::string &name) {
   Result<const SafetensorsFile *> file = openOnce(found->second);
   if (!file.ok())
     return fail(file.error().message, " (the shard of tensor '", name, "')");
-  MOE_ASSIGN(const SafetensorsFile::Entry *entry, (*file)->findFloat(name));
+  auto stored = (*file)->getEntries().find(name);
+  bool isTable = stored != (*file)->getEntries().end() && stored->second.type &&
+                 isInteger(*stored->second.type);
+  MOE_ASSIGN(const SafetensorsFile::Entry *entry, (*file)->find(name, isTable));
   for (const auto &[otherPath, other] : openFiles)
     if (&other != *file && other.getEntries().count(name))
       return fail("tensor '", name, "' is in both '", found->second, "' and '",
@@ -100,10 +103,16 @@ Checkpoint::Shards::find(const std::string &name) {
   return Location{*file, entry};
 }
 
+/// Dimensions of size 1 change no element's position.
+static Shape squeeze(Shape shape) {
+  shape.erase(std::remove(shape.begin(), shape.end(), 1), shape.end());
+  return shape;
+}
+
 Result<Checkpoint::Shards::Location>
 Checkpoint::Shards::find(const std::string &name, const Shape &shape) {
   MOE_ASSIGN(Location location, find(name));
-  if (location.entry->shape != shape)
+  if (squeeze(location.entry->shape) != squeeze(shape))
     return fail(location.file->getPath(), ": expected tensor '", name,
                 "' to have shape ", formatShape(shape), ", found ",
                 formatShape(location.entry->shape));
@@ -200,6 +209,7 @@ Status Checkpoint::read(const std::string &name, const Shape &shape,
                         void *into) const {
   MOE_ASSIGN(Shards::Location location, shards->find(name, shape));
   MOE_TRY(checkRange(name, shape, first, count));
+  MOE_TRY(location.file->find(name, isInteger(type)));
   return location.file->read(*location.entry, first, count, type, into);
 }
 
@@ -208,6 +218,7 @@ Status Checkpoint::readRuns(const std::string &name, const Shape &shape,
   if (runs.stride == runs.count)
     return read(name, shape, runs.first, runs.count * runs.numRuns, type, into);
   MOE_ASSIGN(Shards::Location location, shards->find(name, shape));
+  MOE_TRY(location.file->find(name, isInteger(type)));
   for (int64_t run = 0; run < runs.numRuns; ++run) {
     int64_t first = runs.first + run * runs.stride;
     MOE_TRY(checkRange(name, shape, first, runs.count));

@@ -8,6 +8,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 using namespace moert;
 
@@ -92,8 +93,16 @@ struct Native {
   }
 };
 
-struct I32 : Native<int32_t> {
-  static double decode(int32_t value) { return value; }
+template <typename T>
+struct Integer {
+  using Storage = T;
+  static double decode(T value) { return static_cast<double>(value); }
+  static T encode(double value) {
+    constexpr T kLowest = std::numeric_limits<T>::min();
+    return std::fabs(value) < -static_cast<double>(kLowest)
+               ? static_cast<T>(value)
+               : kLowest;
+  }
 };
 
 } // namespace
@@ -120,7 +129,9 @@ static void visitFormat(DType type, Visitor visitor) {
   case DType::F64:
     return visitor(Native<double>());
   case DType::I32:
-    return visitor(I32());
+    return visitor(Integer<int32_t>());
+  case DType::I64:
+    return visitor(Integer<int64_t>());
   }
 }
 
@@ -133,7 +144,8 @@ size_t moert::sizeOf(DType type) {
 }
 
 const char *moert::nameOf(DType type) {
-  static constexpr const char *kNames[] = {"bf16", "f16", "f32", "f64", "i32"};
+  static constexpr const char *kNames[] = {"bf16", "f16", "f32",
+                                           "f64",  "i32", "i64"};
   return kNames[static_cast<size_t>(type)];
 }
 

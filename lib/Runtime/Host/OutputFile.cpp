@@ -15,7 +15,7 @@
 
 using namespace moert;
 namespace fs = std::filesystem;
-using Parts = std::initializer_list<std::string_view>;
+using Parts = const std::vector<std::string_view> &;
 
 namespace {
 

@@ -52,11 +52,20 @@ static void generate(uint64_t key, double deviation, int64_t first,
   }
 }
 
+static void generateIds(uint64_t key, int64_t limit, int64_t first,
+                        int64_t count, DType type, void *into) {
+  for (int64_t i = 0; i < count; ++i) {
+    uint64_t id = scramble(key + uint64_t(first + i) * kCounterStep) % limit;
+    convert(&id, DType::I64, static_cast<char *>(into) + i * sizeOf(type), type,
+            1);
+  }
+}
+
 namespace {
 
 class RandomSource : public TensorSource {
 public:
-  explicit RandomSource(uint64_t seed) : seed(seed) {}
+  RandomSource(uint64_t seed, int64_t idLimit) : seed(seed), idLimit(idLimit) {}
 
   Status check(const std::string &name, const Shape &shape) const override {
     return checkRange(name, shape, 0, 0);
@@ -67,6 +76,10 @@ public:
     MOE_TRY(checkRange(name, shape, first, count));
     if (count == 0)
       return {};
+    if (isInteger(type)) {
+      generateIds(makeKey(seed, name), idLimit, first, count, type, into);
+      return {};
+    }
     // A correction bias of this size changes choices but starves no expert.
     constexpr double kVectorDeviation = 0.01;
     double deviation = shape.size() < 2 ? kVectorDeviation
@@ -77,12 +90,19 @@ public:
 
 private:
   uint64_t seed;
+  int64_t idLimit;
 };
 
 } // namespace
 
-std::unique_ptr<TensorSource> moert::makeRandomSource(uint64_t seed) {
-  return std::make_unique<RandomSource>(seed);
+std::unique_ptr<TensorSource> moert::makeRandomSource(uint64_t seed,
+                                                      int64_t idLimit) {
+  return std::make_unique<RandomSource>(seed, idLimit);
+}
+
+void moert::fillRandomIds(uint64_t seed, int64_t count, int64_t limit,
+                          int32_t *into) {
+  generateIds(makeKey(seed, ""), limit, 0, count, DType::I32, into);
 }
 
 void moert::fillRandom(uint64_t seed, int64_t count, DType type, void *into) {

@@ -35,9 +35,9 @@ constexpr StoredType kStoredTypes[] = {{"BF16", 16, DType::BF16},
                                        {"U16", 16},
                                        {"I16", 16},
                                        {"U32", 32},
-                                       {"I32", 32},
+                                       {"I32", 32, DType::I32},
                                        {"U64", 64},
-                                       {"I64", 64},
+                                       {"I64", 64, DType::I64},
                                        {"C64", 64},
                                        {"F8_E4M3", 8},
                                        {"F8_E5M2", 8},
@@ -95,7 +95,8 @@ static bool isMetadata(const Json &value) {
 }
 
 static Result<Entries> parseHeader(const std::string &text,
-                                   const std::string &path) {
+                                   const std::string &path,
+                                   Metadata &metadata) {
   if (text.empty() || text.front() != '{')
     return fail("'", path, "' is not a safetensors file: its header does not ",
                 "start with '{'");
@@ -105,6 +106,8 @@ static Result<Entries> parseHeader(const std::string &text,
     if (name == "__metadata__") {
       if (!isMetadata(fields))
         return fail(path, ": expected __metadata__ to map strings to strings");
+      if (fields.is_object())
+        metadata = fields.get<Metadata>();
       continue;
     }
     Result<Entry> entry = parseEntry(fields);
@@ -147,14 +150,16 @@ Result<SafetensorsFile> SafetensorsFile::open(const std::string &path) {
     return fail("'", path, "' is not a safetensors file: its header would be ",
                 headerBytes, " bytes long, and the limit is ", kMaxJsonBytes);
   MOE_ASSIGN(std::string text, file.readText(kLengthBytes, headerBytes));
-  MOE_ASSIGN(Entries entries, parseHeader(text, path));
+  Metadata metadata;
+  MOE_ASSIGN(Entries entries, parseHeader(text, path, metadata));
   int64_t dataOffset = kLengthBytes + int64_t(headerBytes);
   MOE_TRY(checkCoverage(entries, file.getSizeBytes() - dataOffset, path));
-  return SafetensorsFile(std::move(file), dataOffset, std::move(entries));
+  return SafetensorsFile(std::move(file), dataOffset, std::move(entries),
+                         std::move(metadata));
 }
 
-Result<const Entry *>
-SafetensorsFile::findFloat(const std::string &name) const {
+Result<const Entry *> SafetensorsFile::find(const std::string &name,
+                                            bool ofIntegers) const {
   auto found = entries.find(name);
   if (found == entries.end()) {
     std::string hint;
@@ -162,9 +167,9 @@ SafetensorsFile::findFloat(const std::string &name) const {
       hint = ", only '" + entries.begin()->first + "'";
     return fail("'", getPath(), "' has no tensor '", name, "'", hint);
   }
-  if (!found->second.type)
-    return fail(getPath(), ": expected tensor '", name,
-                "' to be BF16, F16, F32 or F64, found ",
+  if (!found->second.type || isInteger(*found->second.type) != ofIntegers)
+    return fail(getPath(), ": expected tensor '", name, "' to be ",
+                ofIntegers ? "I32 or I64" : "BF16, F16, F32 or F64", ", found ",
                 found->second.typeName);
   return &found->second;
 }
@@ -187,30 +192,40 @@ Status SafetensorsFile::read(const Entry &entry, int64_t first, int64_t count,
   return {};
 }
 
-Result<HostTensor> SafetensorsFile::readWhole(const std::string &name) const {
-  MOE_ASSIGN(const Entry *entry, findFloat(name));
+Result<HostTensor> SafetensorsFile::readWhole(const std::string &name,
+                                              bool ofIntegers) const {
+  MOE_ASSIGN(const Entry *entry, find(name, ofIntegers));
   HostTensor tensor{*entry->type, entry->shape, {}};
   int64_t numBytes = entry->end - entry->begin;
   MOE_ASSIGN(tensor.data, file.readBytes(dataOffset + entry->begin, numBytes));
   return tensor;
 }
 
-Status moert::writeSafetensors(const std::string &path, const std::string &name,
-                               const HostTensor &tensor) {
+Status moert::writeSafetensors(const std::string &path,
+                               const std::vector<NamedTensor> &tensors,
+                               const Metadata &metadata) {
   Json header;
-  for (const StoredType &type : kStoredTypes)
-    if (type.type == tensor.type)
-      header[name]["dtype"] = type.name;
-  header[name]["shape"] = tensor.shape;
-  header[name]["data_offsets"] = Shape{0, int64_t(tensor.data.size())};
+  if (!metadata.empty())
+    header["__metadata__"] = metadata;
+  std::vector<std::string_view> parts(2);
+  int64_t offset = 0;
+  for (auto [name, tensor] : tensors) {
+    for (const StoredType &type : kStoredTypes)
+      if (type.type == tensor->type)
+        header[name]["dtype"] = type.name;
+    header[name]["shape"] = tensor->shape;
+    header[name]["data_offsets"] =
+        Shape{offset, offset + int64_t(tensor->data.size())};
+    offset += int64_t(tensor->data.size());
+    parts.emplace_back(reinterpret_cast<const char *>(tensor->data.data()),
+                       tensor->data.size());
+  }
 
   // Padding aligns the data, for readers that map the file.
   std::string text = header.dump();
   text.append((8 - text.size() % 8) % 8, ' ');
   uint64_t length = text.size();
-  return writeFileAtomically(
-      path, {{reinterpret_cast<const char *>(&length), sizeof(length)},
-             text,
-             {reinterpret_cast<const char *>(tensor.data.data()),
-              tensor.data.size()}});
+  parts[0] = {reinterpret_cast<const char *>(&length), sizeof(length)};
+  parts[1] = text;
+  return writeFileAtomically(path, parts);
 }

@@ -13,7 +13,7 @@ namespace moert {
 class SafetensorsFile {
 public:
   struct Entry {
-    /// The format's name for the type, and ours if it is a float type.
+    /// The format's name for the type, and ours if we have it.
     std::string_view typeName;
     std::optional<DType> type;
     Shape shape;
@@ -28,27 +28,32 @@ public:
   const std::string &getPath() const { return file.getPath(); }
   const Entries &getEntries() const { return entries; }
 
-  /// Fails unless the tensor exists and has a float type.
-  Result<const Entry *> findFloat(const std::string &name) const;
+  const Metadata &getMetadata() const { return metadata; }
 
-  /// Reads a range of a float tensor; the caller has checked the range.
+  /// Fails unless the tensor exists and has a type of the given kind.
+  Result<const Entry *> find(const std::string &name, bool ofIntegers) const;
+
+  /// Reads a range of a tensor; the caller has checked the range.
   Status read(const Entry &entry, int64_t first, int64_t count, DType type,
               void *into) const;
 
-  Result<HostTensor> readWhole(const std::string &name) const;
+  Result<HostTensor> readWhole(const std::string &name, bool ofIntegers) const;
 
 private:
-  SafetensorsFile(InputFile file, int64_t dataOffset, Entries entries)
+  SafetensorsFile(InputFile file, int64_t dataOffset, Entries entries,
+                  Metadata metadata)
       : file(std::move(file)), dataOffset(dataOffset),
-        entries(std::move(entries)) {}
+        entries(std::move(entries)), metadata(std::move(metadata)) {}
 
   InputFile file;
   int64_t dataOffset;
   Entries entries;
+  Metadata metadata;
 };
 
-Status writeSafetensors(const std::string &path, const std::string &name,
-                        const HostTensor &tensor);
+Status writeSafetensors(const std::string &path,
+                        const std::vector<NamedTensor> &tensors,
+                        const Metadata &metadata);
 
 } // namespace moert
 

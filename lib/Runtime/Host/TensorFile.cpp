@@ -24,12 +24,26 @@ static Result<Format> getFormat(const std::string &path) {
 }
 
 Result<HostTensor> moert::readTensorFile(const std::string &path,
-                                         const std::string &name) {
+                                         const std::string &name,
+                                         bool ofIntegers) {
+  MOE_ASSIGN(Format format, getFormat(path));
+  if (format == Format::Npy && !ofIntegers)
+    return readNpy(path);
+  MOE_TRY(listTensorFile(path));
+  MOE_ASSIGN(SafetensorsFile file, SafetensorsFile::open(path));
+  return file.readWhole(name, ofIntegers);
+}
+
+Result<TensorFileContents> moert::listTensorFile(const std::string &path) {
   MOE_ASSIGN(Format format, getFormat(path));
   if (format == Format::Npy)
-    return readNpy(path);
+    return fail("expected '", path,
+                "' to be a .safetensors file, which can hold several tensors");
   MOE_ASSIGN(SafetensorsFile file, SafetensorsFile::open(path));
-  return file.readWhole(name);
+  TensorFileContents contents{{}, file.getMetadata()};
+  for (const auto &entry : file.getEntries())
+    contents.names.push_back(entry.first);
+  return contents;
 }
 
 Status moert::checkTensorFilePath(const std::string &path) {
@@ -39,7 +53,17 @@ Status moert::checkTensorFilePath(const std::string &path) {
 
 Status moert::writeTensorFile(const std::string &path, const std::string &name,
                               const HostTensor &tensor) {
+  return writeTensorFile(path, {{name, &tensor}});
+}
+
+Status moert::writeTensorFile(const std::string &path,
+                              const std::vector<NamedTensor> &tensors,
+                              const Metadata &metadata) {
   MOE_ASSIGN(Format format, getFormat(path));
-  return format == Format::Npy ? writeNpy(path, tensor)
-                               : writeSafetensors(path, name, tensor);
+  if (format == Format::Safetensors)
+    return writeSafetensors(path, tensors, metadata);
+  if (tensors.size() != 1 || !metadata.empty())
+    return fail("expected '", path,
+                "' to be a .safetensors file, which can hold several tensors");
+  return writeNpy(path, *tensors[0].second);
 }

@@ -159,6 +159,13 @@ double Estimate::getTime() const {
   // Memory is not kept busy while the last items end. They end further apart
   // the longer each takes.
   constexpr double kTail = 0.63;
+  // Where a single token's first product leaves multiprocessors free, the next
+  // one starts on them and fetches its weights. Each warp repeats the routing.
+  constexpr double kHeadStartMicroseconds = 1.2;
+  constexpr double kConsumerMicroseconds = 0.15;
+  if (product.numTokens == 1 && product.gathers)
+    time += kConsumerMicroseconds * real(s.consumers) -
+            (waves < 1 ? kHeadStartMicroseconds : 0);
   return time +
          kEarlyItemMicroseconds * std::min(std::ceil(waves), kEarlyItems) +
          kTail * std::sqrt(memory / waves);

@@ -9,6 +9,8 @@ using namespace mlir::moe;
 static void splitTokens(func::FuncOp function) {
   auto b = OpBuilder::atBlockBegin(&function.front());
   for (Value argument : function.getArguments()) {
+    if (argument.use_empty())
+      continue;
     auto share = SplitOp::create(b, function.getLoc(), argument);
     argument.replaceAllUsesExcept(share, share);
   }

@@ -54,7 +54,7 @@ double Forecaster::timeKernels(Operation *op, int64_t numTokens) {
   double launches = 1;
   double bytes = 0;
   for (Value value : llvm::concat<Value>(op->getOperands(), op->getResults()))
-    if (!isa<PlanType>(value.getType()))
+    if (!isa<PlanType>(value.getType()) && !value.getDefiningOp<BroadcastOp>())
       bytes += countRows(value) * getRowBytes(value);
   Value first = op->getOperand(0);
   llvm::TypeSwitch<Operation *>(op)
@@ -74,7 +74,8 @@ double Forecaster::timeKernels(Operation *op, int64_t numTokens) {
         bytes *= (1 + copies) / (1 + getMesh(op).getNumRanks());
         launches += dispatcher == Dispatcher::AllToAll ? kSortLaunches : 0;
       })
-      .Case<ReplyOp, AllReduceOp>([&](auto) { launches = bytes = 0; });
+      .Case<ReplyOp, AllReduceOp, BroadcastOp, SpreadOp>(
+          [&](auto) { launches = bytes = 0; });
   return launches * kLaunchMicroseconds +
          bytes / (machine.memoryGbps * kMemoryShare * 1e3);
 }
@@ -163,7 +164,8 @@ int64_t moe::getWeightBytes(ModuleOp layer) {
   for (WeightOp weight : layer.getOps<WeightOp>()) {
     auto type = cast<ShapedType>(weight.getType());
     auto shape = llvm::to_vector(type.getShape());
-    if (shape.size() > 1)
+    if (shape.size() > 1 && shape.back() > 1 &&
+        !type.getElementType().isInteger())
       shape.back() = llvm::alignTo(shape.back(), hopper::kBlockDepth);
     bytes +=
         ShapedType::getNumElements(shape) * type.getElementTypeBitWidth() / 8;

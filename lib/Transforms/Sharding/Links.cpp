@@ -49,7 +49,7 @@ double moe::estimateDestinations(SendOp send) {
   double kept = 1;
   if (auto route = send.getIds().getDefiningOp<RouteOp>()) {
     experts = getWidth(route.getLogits().getType());
-    if (GroupsAttr limit = route.getGroupsAttr())
+    if (GroupsAttr limit = route.getGroupsAttr(); limit && !route.getGiven())
       std::tie(groups, kept) = std::pair(limit.getCount(), limit.getKeep());
   }
   double size = experts / groups;

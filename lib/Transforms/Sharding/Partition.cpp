@@ -110,7 +110,8 @@ void Partitioner::cutWidth(Operation *last, Axis axis) {
   SetVector<Operation *> inner;
   inner.insert(last->getOperand(0).getDefiningOp());
   for (size_t i = 0; i < inner.size(); ++i) {
-    if (isProduct(inner[i]) && !lastProducts.contains(inner[i]))
+    if ((isProduct(inner[i]) && !lastProducts.contains(inner[i])) ||
+        isa_and_present<BroadcastOp>(inner[i]))
       continue;
     if (!isa_and_present<MapOp>(inner[i]))
       return;
@@ -128,8 +129,8 @@ void Partitioner::cutWidth(Operation *last, Axis axis) {
   for (Operation *op : inner) {
     auto rows = dyn_cast<RowsType>(op->getResult(0).getType());
     resize(op->getResult(0), rows ? rows.getNumGroups() : 0, part);
-    if (isProduct(op))
-      cutWeight(op, -2, axis, part);
+    if (!isa<MapOp>(op))
+      cutWeight(op, rows ? 1 : 0, axis, part);
     cutOps.insert(op);
   }
   cutWeight(last, -1, axis, part);
@@ -140,7 +141,7 @@ void Partitioner::cutWidths() {
   // Cutting what leads to a choice of experts would cost a reduction more.
   DenseSet<Operation *> leading;
   for (Operation &op : llvm::reverse(function.front()))
-    if (isa<DispatchOp, RouteOp>(op) || leading.contains(&op))
+    if (isa<DispatchOp, RouteOp, MeanSquareOp>(op) || leading.contains(&op))
       for (Value operand : op.getOperands())
         leading.insert(operand.getDefiningOp());
   for (Operation &op : function.front()) {
@@ -173,7 +174,7 @@ Status Partitioner::followParts(Operation *op) {
       reduce(op->getOpOperand(1));
     // A reply adds the parts of the other dispatchers.
     givesPart = sharding.dispatchers.empty();
-  } else if (hasParts) {
+  } else if (hasParts && !isa<BroadcastOp>(op)) {
     auto map = dyn_cast<MapOp>(op);
     bool isRows = isa<RowsType>(op->getOperand(0).getType());
     Axis axis = isRows ? Axis::Tp : Axis::All;
@@ -204,8 +205,9 @@ Status Partitioner::run() {
     return insertExchange(function, sharding);
 
   OpOperand &result = block.getTerminator()->getOpOperand(0);
-  if (sharding.reduces && parts.contains(result.get()))
-    reduce(result);
+  for (OpOperand &use : block.getTerminator()->getOpOperands())
+    if ((sharding.reduces || &use != &result) && parts.contains(use.get()))
+      reduce(use);
   if (!sharding.reduces && !parts.contains(result.get()))
     return moert::fail("the layer does not end in a sum over ranks that could "
                        "be left to the caller");

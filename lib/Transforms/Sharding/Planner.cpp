@@ -235,7 +235,17 @@ Result<ShardingPlan> moe::planSharding(ModuleOp layer,
     if (isa<SortOp, GatherOp, FusedGemmOp, FusedCombineOp>(op))
       return fail("a layer must be sharded before it is fused");
 
-  Planner(layer, options, request, machine).weighAll(plan.candidates);
+  // A token's bits depend on the sharding, which must then not follow the
+  // counts.
+  MoeShardOptions weighed = options;
+  if (options.batchInvariant) {
+    weighed.tokenCounts.clear();
+    weighed.maxTokens = 0;
+  }
+  Planner(layer, weighed, request, machine).weighAll(plan.candidates);
+  for (Candidate &candidate : plan.candidates)
+    candidate.sharding.chunkTokens =
+        chooseChunk(layer, options, request.tokens);
   for (auto [index, candidate] : llvm::enumerate(plan.candidates))
     if (isEligible(candidate, plan.candidates) &&
         (!plan.chosen ||
