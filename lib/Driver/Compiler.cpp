@@ -9,20 +9,30 @@ using namespace mlir;
 using namespace mlir::moe;
 using moert::Result;
 
-void moe::buildPipeline(OpPassManager &passes, const CompileOptions &options) {
-  buildKernelPipeline(passes, options.schedule);
+static void buildLowering(OpPassManager &passes,
+                          const CompileOptions &options) {
   if (options.forGpu)
     buildNvvmLowering(passes);
   else
     buildCpuLowering(passes);
 }
 
+void moe::buildPipeline(OpPassManager &passes, const CompileOptions &options) {
+  buildKernelPipeline(passes, options.schedule);
+  buildLowering(passes, options);
+}
+
 Result<OwningOpRef<ModuleOp>> moe::lower(ModuleOp layer,
                                          const CompileOptions &options) {
-  PassManager passes(layer.getContext());
-  buildPipeline(passes, options);
+  PassManager kernels(layer.getContext());
+  buildKernelPipeline(kernels, options.schedule);
+  // Lowered code is large, and no input can make it invalid. moe-opt verifies
+  // it.
+  PassManager lowering(layer.getContext());
+  lowering.enableVerifier(false);
+  buildLowering(lowering, options);
   OwningOpRef<ModuleOp> copy = layer.clone();
-  if (failed(passes.run(*copy)))
+  if (failed(kernels.run(*copy)) || failed(lowering.run(*copy)))
     return moert::fail("cannot compile the layer");
   return copy;
 }

@@ -14,6 +14,8 @@
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
 
+#include <mutex>
+
 using namespace mlir;
 using namespace mlir::moe;
 
@@ -148,22 +150,30 @@ moert::Result<std::string> moe::extractPtx(ModuleOp lowered) {
 moert::Result<std::vector<moert::GpuImage>>
 moe::compileGpuCode(ModuleOp lowered) {
   DeviceKind kind = getTarget(lowered).getKind();
-  auto modules =
-      takeKernels(lowered, llvm::hardware_concurrency().compute_thread_count());
+  // The first parts hold the largest kernels, and small ones even out the end.
+  constexpr size_t kPartsPerCore = 4;
+  constexpr size_t kMostParts = 24;
+  size_t cores = llvm::hardware_concurrency().compute_thread_count();
+  auto modules = takeKernels(
+      lowered, cores == 1 ? 1 : std::min(kPartsPerCore * cores, kMostParts));
   std::vector<Part> parts(modules.size());
-  for (auto [part, kernels] : llvm::zip(parts, modules))
-    MOE_TRY(part.prepare(*kernels, kind));
-
   std::vector<moert::GpuImage> images(parts.size());
   std::vector<moert::Status> outcomes(parts.size());
+  std::mutex ofContext;
   auto compilePart = [&](size_t index) -> moert::Status {
+    {
+      std::lock_guard<std::mutex> lock(ofContext);
+      MOE_TRY(parts[index].prepare(*modules[index], kind));
+    }
     MOE_ASSIGN(images[index].ptx, parts[index].writePtx());
     if (kind == DeviceKind::Hopper)
       images[index].cubin = assemble(images[index].ptx);
     return {};
   };
-  llvm::parallelFor(0, parts.size(), [&](size_t index) {
-    outcomes[index] = compilePart(index);
+  std::atomic<size_t> next = 0;
+  llvm::parallelFor(0, cores, [&](size_t) {
+    for (size_t index = 0; (index = next++) < parts.size();)
+      outcomes[index] = compilePart(index);
   });
   for (const moert::Status &outcome : outcomes)
     MOE_TRY(outcome);
