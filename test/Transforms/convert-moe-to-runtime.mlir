@@ -3,12 +3,15 @@
 
 // The manifest lists the variants in increasing order, and only the weights in use.
 // CHECK:      llvm.mlir.global external constant @moe_manifest
-// CHECK-SAME:   "input":{"type":"f32","width":4},"mesh":{"ep":1,"tokens":"replicated","tp":1}
-// CHECK-SAME:   "output":{"type":"f16","width":2},"target":"cpu"
+// CHECK-SAME:   "inputs":[{"name":"hidden_states","type":"f32","width":4}]
+// CHECK-SAME:   "mesh":{"ep":1,"tokens":"replicated","tp":1}
+// CHECK-SAME:   "outputs":[{"name":"output","type":"f16","width":2}],"target":"cpu"
 // CHECK-SAME:   "capturable":true,"dispatcher":"local"
 // CHECK-SAME:   "label":"small"{{[^]]*}}],"max_tokens":2,{{[^]]*}}"workspace_bytes":0
 // CHECK-SAME:   "label":"large"{{[^]]*}}],"max_tokens":8,{{[^]]*}}"workspace_bytes":768
-// CHECK-SAME:   "weights":[{"shape":[4],"sources":[{"name":"gate.bias","part":0,"parts":1}],"type":"f32"}]
+// CHECK-SAME:   "weights":[{"placed":0,"shape":[4],
+// CHECK-SAME:   "sources":[{"interleaved":false,"name":"gate.bias","part":0,"parts":1,"transposed":false}],
+// CHECK-SAME:   "state":false,"type":"f32"}]
 
 // The token count and the workspace come from the frame.
 // CHECK:      llvm.func @moe_entry(%[[CALLS:[a-z0-9]+]]: !llvm.ptr, %[[FRAME:[a-z0-9]+]]: !llvm.ptr)

@@ -1,6 +1,6 @@
 // RUN: moe-opt %s --moe-fuse --split-input-file --verify-diagnostics
 
-// expected-error @below {{expected a layer to take one ?xN tensor of bf16, f16 or f32 and to return one}}
+// expected-error @below {{expected a layer to take and to return ?xN tensors, the first of bf16, f16 or f32}}
 func.func @no_result(%x: tensor<?x4xf32>) {
   return
 }
@@ -20,7 +20,7 @@ func.func @foreign_op(%x: tensor<?x4xf32>) -> tensor<?x4xf32> {
 
 // -----
 
-// expected-error @below {{expected a layer to compute its result, not to return its input}}
+// expected-error @below {{expected a layer to compute each result, not to return its input or one value twice}}
 func.func @identity(%x: tensor<?x4xf32>) -> tensor<?x4xf32> {
   return %x : tensor<?x4xf32>
 }
@@ -170,4 +170,97 @@ module attributes {moe.mesh = #moe.mesh<ep = 2, tp = 1, tokens = split>} {
     %y2 = moe.combine %back2, %trip2 : !moe.rows<2, 4xf32> -> tensor<?x4xf32>
     return %y2 : tensor<?x4xf32>
   }
+}
+
+// -----
+
+// expected-error @below {{expected a layer to take and to return ?xN tensors, the first of bf16, f16 or f32}}
+func.func @ids_first(%k: tensor<?x2xi32>, %x: tensor<?x4xf32> {moe.name = "x"})
+    -> tensor<?x2xf32> {
+  %ids, %w = moe.route softmax %x top_k 2 : tensor<?x4xf32>
+  return %w : tensor<?x2xf32>
+}
+
+// -----
+
+// expected-error @below {{expected a layer to take and to return ?xN tensors, the first of bf16, f16 or f32}}
+func.func @returns_ids_first(%x: tensor<?x4xf32>)
+    -> tensor<?x2xi32> {
+  %ids, %w = moe.route softmax %x top_k 2 : tensor<?x4xf32>
+  return %ids : tensor<?x2xi32>
+}
+
+// -----
+
+// expected-error @below {{expected a layer to take and to return ?xN tensors, the first of bf16, f16 or f32}}
+func.func @wide_ids(%x: tensor<?x4xf32>, %k: tensor<?x1xi64> {moe.name = "k"})
+    -> tensor<?x2xf32> {
+  %ids, %w = moe.route softmax %x top_k 2 : tensor<?x4xf32>
+  return %w : tensor<?x2xf32>
+}
+
+// -----
+
+// expected-error @below {{expected a layer to compute each result, not to return its input or one value twice}}
+func.func @returns_twice(%x: tensor<?x4xf32>)
+    -> (tensor<?x2xf32>, tensor<?x2xf32> {moe.name = "again"}) {
+  %ids, %w = moe.route softmax %x top_k 2 : tensor<?x4xf32>
+  return %w, %w : tensor<?x2xf32>, tensor<?x2xf32>
+}
+
+// -----
+
+// expected-error @below {{expected each further argument and result to have a moe.name of its own}}
+func.func @unnamed_argument(%x: tensor<?x4xf32>, %k: tensor<?x2xi32>)
+    -> tensor<?x2xf32> {
+  %ids, %w = moe.route softmax %x top_k 2 : tensor<?x4xf32>
+  return %w : tensor<?x2xf32>
+}
+
+// -----
+
+// expected-error @below {{expected each further argument and result to have a moe.name of its own}}
+func.func @unnamed_result(%x: tensor<?x4xf32>)
+    -> (tensor<?x2xf32>, tensor<?x2xi32>) {
+  %ids, %w = moe.route softmax %x top_k 2 : tensor<?x4xf32>
+  return %w, %ids : tensor<?x2xf32>, tensor<?x2xi32>
+}
+
+// -----
+
+// expected-error @below {{expected each further argument and result to have a moe.name of its own}}
+func.func @takes_the_default_name(%x: tensor<?x4xf32>, %k: tensor<?x2xi32> {moe.name = "hidden_states"})
+    -> tensor<?x2xf32> {
+  %ids, %w = moe.route softmax %x top_k 2 : tensor<?x4xf32>
+  return %w : tensor<?x2xf32>
+}
+
+// -----
+
+// expected-error @below {{expected each further argument and result to have a moe.name of its own}}
+func.func @results_of_one_name(%x: tensor<?x4xf32>)
+    -> (tensor<?x2xf32> {moe.name = "y"}, tensor<?x2xi32> {moe.name = "y"}) {
+  %ids, %w = moe.route softmax %x top_k 2 : tensor<?x4xf32>
+  return %w, %ids : tensor<?x2xf32>, tensor<?x2xi32>
+}
+
+// -----
+
+func.func @once_without_a_mesh(%x: tensor<?x4xf32>) -> tensor<?x4xf32> {
+  %y = moe.map (%a = %x) : tensor<?x4xf32> -> tensor<?x4xf32> {
+    // expected-error @below {{expected a moe.mesh of several ranks}}
+    %single = moe.once all %a
+    moe.yield %single
+  }
+  return %y : tensor<?x4xf32>
+}
+
+// -----
+
+func.func @own_without_a_mesh(%x: tensor<?x4xf32>) -> tensor<?x4xf32> {
+  %ids, %w = moe.route softmax %x top_k 2 : tensor<?x4xf32>
+  // expected-error @below {{expected a moe.mesh of several ranks}}
+  %rows, %plan = moe.dispatch %x by own %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<4, 4xf32>
+  %y = moe.combine %rows, %plan : !moe.rows<4, 4xf32> -> tensor<?x4xf32>
+  return %y : tensor<?x4xf32>
 }

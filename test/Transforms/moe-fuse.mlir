@@ -126,3 +126,22 @@ func.func @sharded_differently(%x: !tokens) -> !tokens {
   }
   return %y : !tokens
 }
+
+// A map also goes into a sum whose terms stay apart.
+// CHECK-LABEL: func @apart
+// CHECK:         %[[MEAN:.+]] = moe.mean_square
+// CHECK:         %[[ROWS:.+]] = moe.gather
+// CHECK:         %[[Y:.+]] = moe.fused_combine apart %[[ROWS]] {{.*}} extras(%[[MEAN]] : tensor<?x1xf32>)
+// CHECK-SAME:      -> tensor<?x16xf32>
+// CHECK:         return %[[Y]], %[[MEAN]]
+func.func @apart(%x: !tokens, %ids: tensor<?x2xi32> {moe.name = "ids"})
+    -> (tensor<?x16xf32>, tensor<?x1xf32> {moe.name = "mean"}) {
+  %mean = moe.mean_square %x : !tokens -> tensor<?x1xf32>
+  %rows, %plan = moe.dispatch %x by %ids : !tokens, tensor<?x2xi32> -> !rows
+  %terms = moe.combine apart %rows, %plan : !rows -> tensor<?x16xf32>
+  %y = moe.map (%t = %terms, %m = %mean) : tensor<?x16xf32>, tensor<?x1xf32> -> tensor<?x16xf32> {
+    %quotient = arith.divf %t, %m : f32
+    moe.yield %quotient
+  }
+  return %y, %mean : tensor<?x16xf32>, tensor<?x1xf32>
+}

@@ -144,3 +144,28 @@ moe.packed_weight @p = [@w] layout <rows = 8, depth = 1, interleave = 8>
 moe.weight @w : tensor<4x4xf32>
 // expected-error @below {{expected the rows of a block (8) to be a multiple of one run of every projection (16)}}
 moe.packed_weight @p = [@w, @w] layout <rows = 8, depth = 1, interleave = 8>
+
+// -----
+
+func.func @no_room_apart(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<4, 4xf32>
+  // expected-error @below {{expected the terms of a moe.dispatch to fill a result of width 8}}
+  %y = moe.fused_combine apart %rows by %plan : !moe.rows<4, 4xf32> -> tensor<?x4xf32> {
+  ^bb0(%term: f32):
+    moe.yield %term
+  }
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<4x4xi32>
+// expected-error @below {{expected matrices}}
+moe.packed_weight @packed = [@w] layout <rows = 4, depth = 4, interleave = 1>
+
+// -----
+
+moe.weight @a : tensor<4x4x4xf32> placed 2
+moe.weight @b : tensor<4x4x4xf32>
+// expected-error @below {{expected weights that are sharded alike}}
+moe.packed_weight @packed = [@a, @b] layout <rows = 4, depth = 4, interleave = 1>

@@ -248,3 +248,238 @@ func.func @unsupported_function(%x: tensor<?x4xf32>) {
   }
   return
 }
+
+// -----
+
+// expected-error @below {{expected only a matrix to be transposed, and only a part to be interleaved}}
+moe.weight @w : tensor<4xf32> transposed
+
+// -----
+
+// expected-error @below {{expected only a matrix to be transposed, and only a part to be interleaved}}
+moe.weight @w : tensor<4x4xf32> interleaved
+
+// -----
+
+// expected-error @below {{expected a matrix for each slot, placed from at least one expert}}
+moe.weight @w : tensor<4x4xf32> placed 4
+
+// -----
+
+// expected-error @below {{expected a matrix for each slot, placed from at least one expert}}
+moe.weight @w : tensor<4x4x4xf32> placed 0
+
+// -----
+
+moe.weight @w : tensor<4x4xi32>
+func.func @product_with_a_table(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected @w to hold floats}}
+  %y = moe.linear %x, @w : tensor<?x4xf32> -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @mixer_without_a_margin(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected a margin just for sparse_mixer, which takes no bias or groups}}
+  %0:2 = moe.route sparse_mixer %x top_k 2 : tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @margin_without_the_mixer(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected a margin just for sparse_mixer, which takes no bias or groups}}
+  %0:2 = moe.route softmax %x top_k 2 margin 0.02 : tensor<?x4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<4xf32>
+func.func @mixer_with_a_bias(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected a margin just for sparse_mixer, which takes no bias or groups}}
+  %0:2 = moe.route sparse_mixer %x top_k 2 bias @w margin 0.02 : tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @mixer_with_groups(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected a margin just for sparse_mixer, which takes no bias or groups}}
+  %0:2 = moe.route sparse_mixer %x top_k 2 groups <count = 2, keep = 1, score = max> margin 0.02
+      : tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @floor_of_no_sum(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected a floor only with normalize}}
+  %0:2 = moe.route softmax %x top_k 2 floor 0.5 : tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @too_few_given_ids(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  // expected-error @below {{expected 3 given ids for each token}}
+  %0:2 = moe.route softmax %x top_k 3 given %ids : tensor<?x4xf32>, tensor<?x2xi32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<8xf32>
+func.func @scales_of_other_experts(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected @w to be a 'tensor<4xf32>'}}
+  %0:2 = moe.route softmax %x top_k 2 expert_scale @w : tensor<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @two_from_one_group(%x: tensor<?x4xf32>) {
+  // expected-error @below {{to be at most the experts in the kept groups (2)}}
+  %0:2 = moe.route softmax %x top_k 3 groups <count = 2, keep = 2, score = one_each> : tensor<?x4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<9x2xi32>
+func.func @two_keys(%keys: tensor<?x2xi32>) {
+  // expected-error @below {{expected one key for each token}}
+  %ids = moe.lookup %keys, @w : tensor<?x2xi32> -> tensor<?x2xi32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<9x2xf32>
+func.func @table_of_floats(%keys: tensor<?x1xi32>) {
+  // expected-error @below {{expected @w to hold i32}}
+  %ids = moe.lookup %keys, @w : tensor<?x1xi32> -> tensor<?x2xi32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<9x3xi32>
+func.func @table_of_another_width(%keys: tensor<?x1xi32>) {
+  // expected-error @below {{expected @w to be a 'tensor<?x2xi32>'}}
+  %ids = moe.lookup %keys, @w : tensor<?x1xi32> -> tensor<?x2xi32>
+  return
+}
+
+// -----
+
+func.func @wide_mean(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected a result of width 1}}
+  %mean = moe.mean_square %x : tensor<?x4xf32> -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<4x4x1xf32>
+func.func @broadcast_rows_for_tokens(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected rows for a plan, and tokens for tokens}}
+  %b = moe.broadcast @w for %x : tensor<?x4xf32> -> !moe.rows<4, 4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<4xf32>
+func.func @broadcast_tokens_for_a_plan(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<4, 4xf32>
+  // expected-error @below {{expected rows for a plan, and tokens for tokens}}
+  %b = moe.broadcast @w for %plan : !moe.plan -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<8x4x1xf32>
+func.func @broadcast_to_other_groups(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<4, 4xf32>
+  // expected-error @below {{expected rows in the plan's 4 groups}}
+  %b = moe.broadcast @w for %plan : !moe.plan -> !moe.rows<8, 4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<8xf32>
+func.func @broadcast_of_another_width(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected @w to be a 'tensor<4xf32>'}}
+  %b = moe.broadcast @w for %x : tensor<?x4xf32> -> tensor<?x4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<4x4xf32>
+func.func @broadcast_of_no_column(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<4, 4xf32>
+  // expected-error @below {{expected @w to be a 'tensor<4x4x1xf32>'}}
+  %b = moe.broadcast @w for %plan : !moe.plan -> !moe.rows<4, 4xf32>
+  return
+}
+
+// -----
+
+moe.weight @w : tensor<4xf32>
+func.func @broadcast_into_no_map(%x: tensor<?x4xf32>) {
+  // expected-error @below {{expected only moe.map to use the result}}
+  %b = moe.broadcast @w for %x : tensor<?x4xf32> -> tensor<?x4xf32>
+  %mean = moe.mean_square %b : tensor<?x4xf32> -> tensor<?x1xf32>
+  return
+}
+
+// -----
+
+func.func @wide_spread(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>, %w: tensor<?x2xf32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<4, 4xf32>
+  // expected-error @below {{expected rows of width 1}}
+  %each = moe.spread %w, %plan : tensor<?x2xf32> -> !moe.rows<4, 4xf32>
+  return
+}
+
+// -----
+
+func.func @spread_to_other_groups(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>, %w: tensor<?x2xf32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<4, 4xf32>
+  // expected-error @below {{expected rows in the plan's 4 groups}}
+  %each = moe.spread %w, %plan : tensor<?x2xf32> -> !moe.rows<8, 1xf32>
+  return
+}
+
+// -----
+
+func.func @spread_of_other_choices(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<4, 4xf32>
+  // expected-error @below {{expected a weight for each of the 2 choices, got 4}}
+  %each = moe.spread %x, %plan : tensor<?x4xf32> -> !moe.rows<4, 1xf32>
+  return
+}
+
+// -----
+
+func.func @spread_into_no_map(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>, %w: tensor<?x2xf32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<4, 4xf32>
+  // expected-error @below {{expected only moe.map to use the result}}
+  %each = moe.spread %w, %plan : tensor<?x2xf32> -> !moe.rows<4, 1xf32>
+  %y = moe.combine %each, %plan : !moe.rows<4, 1xf32> -> tensor<?x1xf32>
+  return
+}
+
+// -----
+
+func.func @no_room_apart(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<4, 4xf32>
+  // expected-error @below {{expected the terms of a moe.dispatch to fill a result of width 8}}
+  %y = moe.combine apart %rows, %plan : !moe.rows<4, 4xf32> -> tensor<?x4xf32>
+  return
+}

@@ -83,3 +83,62 @@ func.func @map_repeats_a_column(%x: tensor<?x64xbf16>, %s: tensor<?x1xf32>) {
   }
   return
 }
+
+// CHECK: moe.weight @odd_rows : tensor<8x32x64xf16> from "gate_up" part 1 of 2 interleaved transposed{{$}}
+moe.weight @odd_rows : tensor<8x32x64xf16> from "gate_up" part 1 of 2 interleaved transposed
+// CHECK: moe.weight @bias : tensor<8x64x1xf32>{{$}}
+moe.weight @bias : tensor<8x64x1xf32>
+// CHECK: moe.weight @table : tensor<100x2xi32>{{$}}
+moe.weight @table : tensor<100x2xi32>
+
+// CHECK-LABEL: func @routing_rules
+// CHECK-SAME:    (%[[L:.+]]: tensor<?x8xf32>, %[[IDS:.+]]: tensor<?x2xi32>)
+// CHECK:         moe.route sqrt_softplus %[[L]] top_k 2 normalize floor 5.000000e-01 expert_scale @correction :
+// CHECK:         moe.route sparse_mixer %[[L]] top_k 2 margin 2.500000e-01 :
+// CHECK:         moe.route softmax %[[L]] top_k 4 groups <count = 4, keep = 4, score = one_each> :
+// CHECK:         moe.route sigmoid %[[L]] top_k 2 normalize given %[[IDS]] : tensor<?x8xf32>, tensor<?x2xi32>
+func.func @routing_rules(%logits: tensor<?x8xf32>, %ids: tensor<?x2xi32>) {
+  %0:2 = moe.route sqrt_softplus %logits top_k 2 expert_scale @correction floor 0.5 normalize
+      : tensor<?x8xf32>
+  %1:2 = moe.route sparse_mixer %logits top_k 2 margin 0.25 : tensor<?x8xf32>
+  %2:2 = moe.route softmax %logits top_k 4 groups <count = 4, keep = 4, score = one_each>
+      : tensor<?x8xf32>
+  %3:2 = moe.route sigmoid %logits top_k 2 normalize given %ids : tensor<?x8xf32>, tensor<?x2xi32>
+  return
+}
+
+// CHECK-LABEL: func @read_in_place
+// CHECK-SAME:    (%[[X:.+]]: tensor<?x64xf16>, %[[IDS:.+]]: tensor<?x2xi32>, %[[W:.+]]: tensor<?x2xf32>)
+// CHECK:         %{{.+}}, %[[PLAN:.+]] = moe.dispatch
+// CHECK:         moe.broadcast @correction for %[[IDS]] : tensor<?x2xi32> -> tensor<?x8xf32>
+// CHECK:         moe.broadcast @bias for %[[PLAN]] : !moe.plan -> !moe.rows<8, 64xf32>
+// CHECK:         moe.spread %[[W]], %[[PLAN]] : tensor<?x2xf32> -> !moe.rows<8, 1xf32>
+func.func @read_in_place(%x: tensor<?x64xf16>, %ids: tensor<?x2xi32>, %w: tensor<?x2xf32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x64xf16>, tensor<?x2xi32> -> !moe.rows<8, 64xf16>
+  %0 = moe.broadcast @correction for %ids : tensor<?x2xi32> -> tensor<?x8xf32>
+  %1 = moe.broadcast @bias for %plan : !moe.plan -> !moe.rows<8, 64xf32>
+  %2 = moe.spread %w, %plan : tensor<?x2xf32> -> !moe.rows<8, 1xf32>
+  return
+}
+
+// CHECK-LABEL: func @apart
+// CHECK:         moe.combine apart %{{[^,]+}}, %{{[^,]+}} : !moe.rows<8, 64xf16> -> tensor<?x128xf16>
+// CHECK:         moe.combine apart %{{.+}} : !moe.rows<8, 64xf16>, tensor<?x2xf32> -> tensor<?x128xf32>
+func.func @apart(%x: tensor<?x64xf16>, %ids: tensor<?x2xi32>, %w: tensor<?x2xf32>) {
+  %rows, %plan = moe.dispatch %x by %ids : tensor<?x64xf16>, tensor<?x2xi32> -> !moe.rows<8, 64xf16>
+  %0 = moe.combine apart %rows, %plan : !moe.rows<8, 64xf16> -> tensor<?x128xf16>
+  %1 = moe.combine apart %rows, %w, %plan : !moe.rows<8, 64xf16>, tensor<?x2xf32> -> tensor<?x128xf32>
+  return
+}
+
+// CHECK-LABEL: func @named_ports
+// CHECK-SAME:    (%[[X:.+]]: tensor<?x64xf16>, %[[KEYS:.+]]: tensor<?x1xi32> {moe.name = "input_ids"})
+// CHECK-SAME:    -> (tensor<?x1xf32>, tensor<?x2xi32> {moe.name = "experts"})
+// CHECK:         moe.mean_square %[[X]] : tensor<?x64xf16> -> tensor<?x1xf32>
+// CHECK:         moe.lookup %[[KEYS]], @table : tensor<?x1xi32> -> tensor<?x2xi32>
+func.func @named_ports(%x: tensor<?x64xf16>, %keys: tensor<?x1xi32> {moe.name = "input_ids"})
+    -> (tensor<?x1xf32>, tensor<?x2xi32> {moe.name = "experts"}) {
+  %mean = moe.mean_square %x : tensor<?x64xf16> -> tensor<?x1xf32>
+  %ids = moe.lookup %keys, @table : tensor<?x1xi32> -> tensor<?x2xi32>
+  return %mean, %ids : tensor<?x1xf32>, tensor<?x2xi32>
+}

@@ -294,3 +294,83 @@ module attributes {moe.mesh = #moe.mesh<ep = 2, tp = 1, tokens = split>} {
     return
   }
 }
+
+// -----
+
+module attributes {moe.mesh = #moe.mesh<ep = 2, tp = 1, tokens = split>} {
+  func.func @map_of_a_reply(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+    %trip, %in:2 = moe.send all_to_all %ids, %x slots 2 : tensor<?x2xi32>, tensor<?x4xf32>
+    %rows, %plan = moe.dispatch %in#1 by own %in#0 : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<2, 4xf32>
+    %part = moe.combine %rows, %plan : !moe.rows<2, 4xf32> -> tensor<?x4xf32>
+    // expected-error @below {{expected only a moe.combine to use the rows}}
+    %back = moe.reply %part, %trip : tensor<?x4xf32> -> !moe.rows<2, 4xf32>
+    %copy = moe.map (%a = %back) : !moe.rows<2, 4xf32> -> !moe.rows<2, 4xf32> {
+      moe.yield %a
+    }
+    return
+  }
+}
+
+// -----
+
+module attributes {moe.mesh = #moe.mesh<ep = 2, tp = 1, tokens = split>} {
+  func.func @replies_apart(%x: tensor<?x4xf32>, %ids: tensor<?x2xi32>) {
+    %trip, %in:2 = moe.send all_to_all %ids, %x slots 2 : tensor<?x2xi32>, tensor<?x4xf32>
+    %rows, %plan = moe.dispatch %in#1 by own %in#0 : tensor<?x4xf32>, tensor<?x2xi32> -> !moe.rows<2, 4xf32>
+    %part = moe.combine %rows, %plan : !moe.rows<2, 4xf32> -> tensor<?x4xf32>
+    %back = moe.reply %part, %trip : tensor<?x4xf32> -> !moe.rows<2, 4xf32>
+    // expected-error @below {{expected the terms of a moe.dispatch to fill a result}}
+    %y = moe.combine apart %back, %trip : !moe.rows<2, 4xf32> -> tensor<?x8xf32>
+    return
+  }
+}
+
+// -----
+
+moe.weight @replicas : tensor<4x2xf32> state
+moe.weight @loads : tensor<4xi32> state
+func.func @replicas_of_floats(%ids: tensor<?x2xi32>) {
+  // expected-error @below {{expected @replicas to hold i32}}
+  %slots = moe.place %ids, @replicas, @loads : tensor<?x2xi32>
+  return
+}
+
+// -----
+
+moe.weight @replicas : tensor<4xi32> state
+moe.weight @loads : tensor<4xi32> state
+func.func @replicas_in_a_vector(%ids: tensor<?x2xi32>) {
+  // expected-error @below {{expected @replicas to be a 'tensor<?x?xi32>'}}
+  %slots = moe.place %ids, @replicas, @loads : tensor<?x2xi32>
+  return
+}
+
+// -----
+
+moe.weight @replicas : tensor<4x2xi32> state
+moe.weight @loads : tensor<8xi32> state
+func.func @loads_of_other_experts(%ids: tensor<?x2xi32>) {
+  // expected-error @below {{expected @loads to be a 'tensor<4xi32>'}}
+  %slots = moe.place %ids, @replicas, @loads : tensor<?x2xi32>
+  return
+}
+
+// -----
+
+moe.weight @replicas : tensor<4x2xi32>
+moe.weight @loads : tensor<4xi32> state
+func.func @stored_replicas(%ids: tensor<?x2xi32>) {
+  // expected-error @below {{expected the replicas and the loads to be state}}
+  %slots = moe.place %ids, @replicas, @loads : tensor<?x2xi32>
+  return
+}
+
+// -----
+
+moe.weight @replicas : tensor<4x2xi32> state
+moe.weight @loads : tensor<4xi32>
+func.func @stored_loads(%ids: tensor<?x2xi32>) {
+  // expected-error @below {{expected the replicas and the loads to be state}}
+  %slots = moe.place %ids, @replicas, @loads : tensor<?x2xi32>
+  return
+}

@@ -2,7 +2,8 @@
 
 func.func @no_sources(%n: i32) {
   // expected-error @below {{expected a target for each of one or more sources}}
-  %pending = "tile.all_reduce"(%n) : (i32) -> !tile.pending
+  %pending = "tile.all_reduce"(%n) <{operandSegmentSizes = array<i32: 0, 0, 1>}>
+      : (i32) -> !tile.pending
   return
 }
 
@@ -149,6 +150,84 @@ func.func @wait_for_nobody(%n: i32, %header: memref<24xi32>) {
     tile.for_each %i < %n max 1 {
       // expected-error @below {{attribute 'ranks' failed to satisfy constraint}}
       tile.wait %header for 0 : memref<24xi32>
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @more_sources(%n: i32, %x: memref<?x4xf32>) {
+  // expected-error @below {{expected a target for each of one or more sources}}
+  %pending = tile.all_gather(%x, %x, %x) to (%x) rows %n
+      : memref<?x4xf32>, memref<?x4xf32>, memref<?x4xf32> to memref<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @more_targets(%n: i32, %x: memref<?x4xf32>) {
+  // expected-error @below {{expected a target for each of one or more sources}}
+  %pending = tile.all_to_all(%x) to (%x, %x) rows %n
+      : memref<?x4xf32> to memref<?x4xf32>, memref<?x4xf32>
+  return
+}
+
+// -----
+
+func.func @signal_in_two_items(%n: i32, %header: memref<24xi32>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 2 {
+      // expected-error @below {{expected a phase of one item, and a header with room for each rank}}
+      tile.signal %header from %n to 2 : memref<24xi32>
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @wait_in_two_items(%n: i32, %header: memref<24xi32>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 2 {
+      // expected-error @below {{expected a phase of one item, and a header with room for each rank}}
+      tile.wait %header for 2 : memref<24xi32>
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @signal_beyond_the_header(%n: i32, %header: memref<24xi32>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected a phase of one item, and a header with room for each rank}}
+      tile.signal %header from %n to 64 : memref<24xi32>
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @wait_beyond_the_header(%n: i32, %header: memref<24xi32>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected a phase of one item, and a header with room for each rank}}
+      tile.wait %header for 64 : memref<24xi32>
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @too_many_ranks(%n: i32, %header: memref<65536xi32>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected a phase of one item, and a header with room for each rank}}
+      tile.wait %header for 1025 : memref<65536xi32>
     }
   }
   return
