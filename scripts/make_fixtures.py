@@ -9,13 +9,13 @@ import argparse
 import json
 import shutil
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from fixture_cases import CASES, SMALL_MODEL, SMALL_PARTS, SMALL_VISION, Case
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 NUM_TOKENS = 43
 # A token is kept only if its choices lead the runners-up by this much, which is several times
@@ -23,109 +23,64 @@ NUM_TOKENS = 43
 LOGIT_MARGIN = 0.05
 SCORE_MARGIN = 0.01
 
-# The rest of the model only has to exist.
-SMALL_MODEL = {
-    "vocab_size": 4,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 4,
-    "num_hidden_layers": 1,
-    "intermediate_size": 8,
-}
-SMALL_LATENT_ATTENTION = {
-    "q_lora_rank": 4,
-    "kv_lora_rank": 4,
-    "qk_nope_head_dim": 4,
-    "qk_rope_head_dim": 4,
-    "v_head_dim": 4,
-}
+
+def model_class(case: Case) -> Any:
+    return AutoModelForImageTextToText if case.within else AutoModelForCausalLM
 
 
-@dataclass(frozen=True)
-class Case:
-    config: dict[str, Any]
-    layer: int = 0
-    dtype: str = "bfloat16"
-    shard_size: str = "1GB"
-    fused: bool = False
-    bias_mean: float = 0.0
+def find_layer(model: Any, case: Case) -> Any:
+    return (model.model.language_model if case.within else model.model).layers[case.layer]
 
 
-def shape(model_type: str, hidden: int, width: int, experts: int, top_k: int) -> dict[str, Any]:
-    width_key, experts_key = {
-        "mixtral": ("intermediate_size", "num_local_experts"),
-        "qwen3_moe": ("moe_intermediate_size", "num_experts"),
-        "deepseek_v3": ("moe_intermediate_size", "n_routed_experts"),
-    }[model_type]
-    return {
-        "model_type": model_type,
-        "hidden_size": hidden,
-        width_key: width,
-        experts_key: experts,
-        "num_experts_per_tok": top_k,
-    }
+def find_tensor(layer: Any, *endings: str) -> torch.Tensor | None:
+    tensors = layer.state_dict()
+    return next((tensors[name] for name in tensors if name.endswith(endings)), None)
 
 
-def qwen(hidden: int, width: int, experts: int, top_k: int, **rest: Any) -> dict[str, Any]:
-    return shape("qwen3_moe", hidden, width, experts, top_k) | {"norm_topk_prob": True} | rest
+def randomize(model: Any, case: Case) -> None:
+    """The default initialisation is so small that routing would be flat and SiLU linear."""
+    for name, parameter in model.named_parameters():
+        parameter.copy_(torch.randn(parameter.shape) * 1.3 / parameter.shape[-1] ** 0.5)
+        if name.endswith(("scale", "layernorm_2.weight")):
+            parameter.add_(1)
+        # gpt-oss clamps at 7, whatever its configuration says.
+        if name.endswith("gate_up_proj_bias"):
+            parameter.mul_(20)
+    for module in find_layer(model, case).modules():
+        if hasattr(module, "e_score_correction_bias"):
+            bias = case.bias_mean + 0.15 * torch.randn(module.e_score_correction_bias.shape)
+            module.e_score_correction_bias.data = bias
+        if hasattr(module, "tid2eid"):
+            keys, top_k = module.tid2eid.shape
+            module.tid2eid.copy_(torch.rand(keys, module.num_experts).topk(top_k).indices)
 
 
-def deepseek(hidden: int, width: int, experts: int, top_k: int, **rest: Any) -> dict[str, Any]:
-    layers = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
-    return shape("deepseek_v3", hidden, width, experts, top_k) | layers | rest
-
-
-CASES = {
-    "mixtral": Case(
-        shape("mixtral", 40, 80, 6, 2) | {"num_hidden_layers": 2}, layer=1, shard_size="70KB"
-    ),
-    # Layers 0 and 2 are dense. With twelve experts, names do not sort in numeric order.
-    "qwen3_moe": Case(qwen(72, 32, 12, 3, num_hidden_layers=3, decoder_sparse_step=2), layer=1),
-    # Square projections, so that a transposed read has the right shape.
-    "qwen3_moe-unnormalized": Case(
-        qwen(40, 40, 10, 4, norm_topk_prob=False, num_hidden_layers=2, mlp_only_layers=[0]), layer=1
-    ),
-    # H = 2I makes gate_up_proj square.
-    "qwen3_moe-fused": Case(qwen(64, 32, 9, 2), fused=True),
-    "qwen3_moe-f16": Case(qwen(32, 72, 7, 2), dtype="float16"),
-    "qwen3_moe-f32": Case(qwen(32, 24, 8, 3), dtype="float32"),
-    "qwen3_moe-odd": Case(qwen(37, 19, 5, 3)),
-    "deepseek_v3": Case(
-        deepseek(48, 24, 24, 5, n_group=6, topk_group=2), layer=1, shard_size="100KB"
-    ),
-    # Every biased score is negative, so masking rejected groups with 0 would choose them.
-    "deepseek_v3-negative-bias": Case(
-        deepseek(32, 24, 12, 3, n_group=3, topk_group=1), layer=1, bias_mean=-3.0
-    ),
-    "deepseek_v3-two-shared": Case(
-        deepseek(56, 24, 8, 2, n_group=1, topk_group=1, n_shared_experts=2), layer=1
-    ),
-    "deepseek_v3-unnormalized": Case(
-        deepseek(
-            32, 16, 16, 4, n_group=4, topk_group=3, norm_topk_prob=False, routed_scaling_factor=1.75
-        ),
-        layer=1,
-    ),
-}
+def transpose_experts(path: Path) -> None:
+    tensors = load_file(path)
+    for name in tensors:
+        if ".experts." in name:
+            tensors[name] = tensors[name].mT.contiguous()
+    save_file(tensors, path, {"format": "pt"})
 
 
 def save_checkpoint(case: Case, folder: Path) -> None:
-    has_bias = case.config["model_type"] == "deepseek_v3"
-    settings = SMALL_MODEL | (SMALL_LATENT_ATTENTION if has_bias else {}) | case.config
+    settings = SMALL_MODEL | SMALL_PARTS.get(case.config["model_type"], {}) | case.config
+    if case.within:
+        settings = {
+            "model_type": case.within,
+            "text_config": settings,
+            "vision_config": SMALL_VISION,
+        }
     config = AutoConfig.for_model(**settings)
-    model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, case.dtype))
-    # The default initialisation is so small that routing would be flat and SiLU linear.
-    for parameter in model.parameters():
-        parameter.copy_(torch.randn(parameter.shape) * 1.3 / parameter.shape[-1] ** 0.5)
-    if has_bias:
-        gate = model.model.layers[case.layer].mlp.gate
-        gate.e_score_correction_bias = case.bias_mean + 0.15 * torch.randn(config.n_routed_experts)
+    model = model_class(case).from_config(config, dtype=getattr(torch, case.dtype))
+    randomize(model, case)
     model.save_pretrained(
         folder, max_shard_size=case.shard_size, save_original_format=not case.fused
     )
     (folder / "generation_config.json").unlink()
+    # transformers reads the published layout of this family, but does not write it.
+    if case.within == "qwen3_vl_moe" and not case.fused:
+        transpose_experts(folder / "model.safetensors")
 
 
 def lead(values: torch.Tensor, count: int) -> torch.Tensor:
@@ -134,22 +89,64 @@ def lead(values: torch.Tensor, count: int) -> torch.Tensor:
     return ranked[:, count - 1] - ranked[:, count]
 
 
-def is_clear_of_ties(config: Any, gate: Any, tokens: torch.Tensor) -> torch.Tensor:
-    logits = tokens @ gate.weight.T
-    if config.model_type != "deepseek_v3":
-        return lead(logits, config.num_experts_per_tok) > LOGIT_MARGIN
-    scores = (logits.sigmoid() + gate.e_score_correction_bias).unflatten(1, (config.n_group, -1))
-    groups = scores.topk(2).values.sum(-1)
-    rejected = groups < groups.topk(config.topk_group).values[:, -1:]
+def compute_logits(config: Any, layer: Any, tokens: torch.Tensor) -> torch.Tensor:
+    if config.model_type == "gemma4_text":
+        tokens = layer.router.norm(tokens) * layer.router.scale / config.hidden_size**0.5
+    router = find_tensor(layer, ".gate.weight", ".wg.weight", "router.weight", "router.proj.weight")
+    return torch.nn.functional.linear(tokens, router, find_tensor(layer, "router.bias"))
+
+
+def is_clear_of_ties(config: Any, layer: Any, logits: torch.Tensor, top_k: int) -> torch.Tensor:
+    bias = find_tensor(layer, "e_score_correction_bias")
+    if bias is None:
+        scores, least = logits, LOGIT_MARGIN
+    elif config.model_type == "ernie4_5_moe":
+        scores, least = logits.softmax(-1) + bias, SCORE_MARGIN
+    elif config.model_type == "deepseek_v4":
+        scores, least = torch.nn.functional.softplus(logits).sqrt() + bias, SCORE_MARGIN
+    else:
+        scores, least = logits.sigmoid() + bias, SCORE_MARGIN
+    scores = scores.unflatten(1, (getattr(config, "n_group", 1), -1))
+    kept = getattr(config, "topk_group", 1)
+    groups = scores.topk(1 if bias is None else 2).values.sum(-1)
+    rejected = groups < groups.topk(kept).values[:, -1:]
     candidates = scores.masked_fill(rejected[..., None], -torch.inf).flatten(1)
-    margin = lead(groups, config.topk_group).minimum(lead(candidates, config.num_experts_per_tok))
-    return margin > SCORE_MARGIN
+    return lead(groups, kept).minimum(lead(candidates, top_k)) > least
+
+
+def draw_inputs(case: Case, config: Any, layer: Any) -> dict[str, torch.Tensor]:
+    # Exact in both bf16 and f16, so that every --dtype sees the same input.
+    tokens = torch.randn(10 * NUM_TOKENS, config.hidden_size).half().bfloat16().float()
+    if find_tensor(layer, "tid2eid") is not None:
+        keys = torch.arange(NUM_TOKENS) % config.vocab_size
+        return {"hidden_states": tokens[:NUM_TOKENS], "input_ids": keys}
+    top_k = (
+        config.top_k_experts if config.model_type == "gemma4_text" else config.num_experts_per_tok
+    )
+    if isinstance(top_k, list):
+        top_k = top_k[case.layer]
+    tokens = tokens[is_clear_of_ties(config, layer, compute_logits(config, layer, tokens), top_k)]
+    if len(tokens) < NUM_TOKENS:
+        raise SystemExit(f"{case}: only {len(tokens)} tokens are clear of routing ties")
+    return {"hidden_states": tokens[:NUM_TOKENS]}
+
+
+def apply_layer(config: Any, layer: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    tokens = inputs["hidden_states"]
+    # Gemma has no module for the MoE layer. These are the steps of its decoder layer.
+    if config.model_type == "gemma4_text":
+        _, weights, ids = layer.router(tokens)
+        return layer.experts(layer.pre_feedforward_layernorm_2(tokens), ids, weights)
+    names = ("mlp", "block_sparse_moe", "feed_forward", "mixer")
+    block = next(getattr(layer, name) for name in names if hasattr(layer, name))
+    output = block(*(tensor[None] for tensor in inputs.values()))
+    return (output[0] if isinstance(output, tuple) else output).reshape(tokens.shape)
 
 
 def make_case(case: Case, folder: Path) -> None:
     save_checkpoint(case, folder / "model")
     # The answer comes from the files, not from the model that wrote them.
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = model_class(case).from_pretrained(
         folder / "model",
         dtype=torch.float32,
         experts_implementation="eager",
@@ -157,17 +154,11 @@ def make_case(case: Case, folder: Path) -> None:
     )
     if any(report.values()):
         raise SystemExit(f"{folder} did not load cleanly: {report}")
-    block = model.model.layers[case.layer].mlp
-
-    # Exact in both bf16 and f16, so that every --dtype sees the same input.
-    tokens = torch.randn(10 * NUM_TOKENS, model.config.hidden_size).half().bfloat16().float()
-    tokens = tokens[is_clear_of_ties(model.config, block.gate, tokens)][:NUM_TOKENS]
-    if len(tokens) < NUM_TOKENS:
-        raise SystemExit(f"{folder}: only {len(tokens)} tokens are clear of routing ties")
-
-    stored = tokens.to(getattr(torch, case.dtype))
-    save_file({"hidden_states": stored}, folder / "input.safetensors")
-    save_file({"output": block(tokens[None])[0]}, folder / "expected.safetensors")
+    config, layer = model.config.get_text_config(), find_layer(model, case)
+    inputs = draw_inputs(case, config, layer)
+    stored = inputs["hidden_states"].to(getattr(torch, case.dtype))
+    save_file(inputs | {"hidden_states": stored}, folder / "input.safetensors")
+    save_file({"output": apply_layer(config, layer, inputs)}, folder / "expected.safetensors")
     (folder / "case.json").write_text(json.dumps({"layer": case.layer}) + "\n")
 
 

@@ -12,6 +12,8 @@ from safetensors.numpy import load_file, save_file
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "test" / "Fixtures"
 FIXTURE_NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/case.json"))
+# Files that earlier versions wrote for the gpt_oss fixture. Never regenerate them.
+RECORDS = ROOT / "test" / "Execution" / "Inputs"
 EXAMPLE = ROOT / "examples" / "layer.mlir"
 
 BACKENDS = {

@@ -1,5 +1,6 @@
 """Checkpoints give the output that transformers gives."""
 
+import json
 import subprocess
 
 import pytest
@@ -13,46 +14,84 @@ from harness import (
     Case,
     assert_close,
 )
+from sharded import case, plan
 
-EXTERNAL_NAMES = [
-    "mixtral",
-    "qwen3_moe",
-    "qwen3_moe-fused",
-    "deepseek_v3",
-    "deepseek_v3-negative-bias",
+# These vary the shapes and the stored types. The other families add little to their kernels.
+BASIC_NAMES = [
+    name for name in FIXTURE_NAMES if name.split("-")[0] in ("mixtral", "qwen3_moe", "deepseek_v3")
 ]
+FAMILY_NAMES = [name for name in FIXTURE_NAMES if name not in BASIC_NAMES]
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+FEW_RUNS = [("cpu", "f32"), ("simulated", "bf16"), on_gpu("cuda", "bf16"), on_gpu("cuda", "f32")]
+
+
+def is_quantised(folder):
+    config = json.loads((folder / "model/config.json").read_text())
+    return any(
+        level.get("quantization_config") for level in (config, config.get("text_config", {}))
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "external" in metafunc.fixturenames:
+        found = sorted(metafunc.config.getoption("--cases").glob("*/case.json"))
+        cases = [
+            pytest.param(p.parent, id=p.parent.name) for p in found if not is_quantised(p.parent)
+        ]
+        absent = pytest.param(None, marks=pytest.mark.skip("no external cases (see --cases)"))
+        metafunc.parametrize("external", cases or [absent])
+
+
+def assert_matches(run, folder, dtype, *options):
+    stored = Case(folder)
+    output = run.output(*stored.args, "--dtype", dtype, *options)
+    assert output.dtype == DTYPES[dtype]
+    assert_close(output, stored.expected, LIMITS[dtype])
 
 
 @pytest.mark.parametrize("name", FIXTURE_NAMES)
 def test_reference(moe_run, name):
     """Every --check relies on this."""
-    case = Case(FIXTURES / name)
-    output = moe_run.output(*case.args, "--target", "reference", "--dtype", "f32")
-    assert_close(output, case.expected, 1e-5)
+    stored = Case(FIXTURES / name)
+    output = moe_run.output(*stored.args, "--target", "reference", "--dtype", "f32")
+    assert_close(output, stored.expected, 1e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", FIXTURE_NAMES)
+@pytest.mark.parametrize("name", BASIC_NAMES)
 def test_fixture(run, name, dtype):
-    case = Case(FIXTURES / name)
-    output = run.output(*case.args, "--dtype", dtype)
-    assert output.dtype == DTYPES[dtype]
-    assert_close(output, case.expected, LIMITS[dtype])
+    assert_matches(run, FIXTURES / name, dtype)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "f32"])
-@pytest.mark.parametrize("name", EXTERNAL_NAMES)
-def test_external_case(run, pytestconfig, name, dtype):
-    folder = pytestconfig.getoption("--cases") / name
-    if not folder.is_dir():
-        pytest.skip("no external cases (see --cases)")
-    case = Case(folder)
-    assert_close(run.output(*case.args, "--dtype", dtype), case.expected, LIMITS[dtype])
+@pytest.mark.parametrize(("backend", "dtype"), FEW_RUNS)
+@pytest.mark.parametrize("name", FAMILY_NAMES)
+def test_family(run, name, dtype):
+    assert_matches(run, FIXTURES / name, dtype)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("cpu", "bf16"), on_gpu("cuda", "bf16"), on_gpu("cuda", "f32")]
+)
+def test_external_case(run, external, dtype):
+    assert_matches(run, external, dtype)
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [case("cpu", "f32"), case("cuda", "bf16")])
+@pytest.mark.parametrize(("tp", "ep", "dispatcher"), [(2, 1, "local"), (1, 2, "all-to-all")])
+def test_sharded_external_case(run, external, dtype, tp, ep, dispatcher):
+    assert_matches(run, external, dtype, *plan(tp, ep, dispatcher))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["bf16", "f32"])
-@pytest.mark.parametrize("name", FIXTURE_NAMES)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "bf16") for name in FIXTURE_NAMES] + [(name, "f32") for name in BASIC_NAMES],
+)
 def test_memcheck(cuda, cuda_tool, name, dtype):
     command = [cuda_tool("compute-sanitizer"), "--tool", "memcheck", "--error-exitcode", "9"]
     command += cuda.command(*Case(FIXTURES / name).args, "--dtype", dtype, "--check")

@@ -182,11 +182,14 @@ def test_batch_invariance(cpu, model, tp, ep, dispatcher):
     np.testing.assert_array_equal(cpu.apply(tokens, *options, *on_last), whole)
 
 
-@pytest.mark.parametrize("source", ["checkpoint", "stated"])
-def test_a_rank_reads_only_its_own_experts(cpu, model, source):
-    layer = (
-        state_layer(cpu, model.folder, "--dtype", "f32") if source == "stated" else [model.folder]
-    )
+def test_importing_checks_the_experts_of_other_ranks(cpu, model):
+    options = [model.folder, *CHUNKED, *plan(1, 2, "all-gather"), "--solo", "--bench", "--quick"]
+    (model.folder / "expert-15.safetensors").unlink()
+    assert "expert-15.safetensors" in cpu.refuse(*options)
+
+
+def test_a_rank_reads_only_its_own_experts(cpu, model):
+    layer = state_layer(cpu, model.folder, "--dtype", "f32")
     options = [*layer, *CHUNKED, *plan(1, 2, "all-gather")]
     for expert in range(8, 16):
         (model.folder / f"expert-{expert}.safetensors").unlink()
