@@ -153,7 +153,9 @@ static Family qwen3Vl() {
   family.pins = {{"norm_topk_prob", "true"}};
   family.routing.normalize = {{}, true};
   addMultimodalPrefixes(family);
-  family.tensors.experts = {transposed()};
+  // transformers saves the second under the same names. The two projections
+  // cannot both be square, so their shapes tell.
+  family.tensors.experts = {transposed(), fused()};
   return family;
 }
 
@@ -212,6 +214,8 @@ static Family deepseekV3() {
   family.numExperts.names = {"n_routed_experts", "num_local_experts"};
   family.pins = {{"scoring_func", R"("sigmoid")"},
                  {"topk_method", R"("noaux_tc")"}};
+  // transformers saves Kimi K2.5 so.
+  family.tensors.layerPrefixes.emplace_back("language_model.model.blocks.");
   family.layers.first.fallback = 3;
   family.layers.kinds = {"mlp_layer_types"};
   family.layers.moeKinds = {"sparse"};

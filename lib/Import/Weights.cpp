@@ -26,13 +26,28 @@ static std::vector<std::string> getTensorNames(const Weight &weight) {
   return names;
 }
 
-static int64_t countFound(const Weights &weights,
-                          const Checkpoint *checkpoint) {
-  int64_t count = 0;
+static Shape getTensorShape(const Weight &weight) {
+  Shape shape = weight.shape;
+  if (StringRef(weight.source).contains(kExpertMark))
+    shape.erase(shape.begin());
+  if (weight.numParts > 1)
+    shape[shape.size() - 2] *= weight.numParts;
+  if (weight.isTransposed)
+    std::swap(shape.back(), shape[shape.size() - 2]);
+  return shape;
+}
+
+/// How many of the tensors the checkpoint has, and how many have their shape.
+static std::pair<int64_t, int64_t> countFound(const Weights &weights,
+                                              const Checkpoint *checkpoint) {
+  int64_t named = 0, shaped = 0;
   for (const Weight &weight : weights)
     for (const std::string &name : getTensorNames(weight))
-      count += checkpoint && checkpoint->contains(name);
-  return count;
+      if (checkpoint && checkpoint->contains(name)) {
+        ++named;
+        shaped += checkpoint->check(name, getTensorShape(weight)).ok();
+      }
+  return {named, shaped};
 }
 
 /// Adds a projection, and after it any bias.
@@ -76,7 +91,7 @@ static Weights listMlp(const std::string &symbolPrefix,
 
 /// Of alternative names, takes those that match the most tensors, so that an
 /// error in a damaged checkpoint is about the layout that it was meant to have.
-/// Shapes play no part, since different layouts can have the same ones.
+/// Shapes only break ties, since different layouts can have the same ones.
 template <typename Range, typename List>
 static Weights listBest(const Range &alternatives, const Checkpoint *checkpoint,
                         List list) {
@@ -146,17 +161,6 @@ static std::vector<std::string> listBlocks(const Settings &settings) {
   return blocks;
 }
 
-static Shape getTensorShape(const Weight &weight) {
-  Shape shape = weight.shape;
-  if (StringRef(weight.source).contains(kExpertMark))
-    shape.erase(shape.begin());
-  if (weight.numParts > 1)
-    shape[shape.size() - 2] *= weight.numParts;
-  if (weight.isTransposed)
-    std::swap(shape.back(), shape[shape.size() - 2]);
-  return shape;
-}
-
 static Result<DType> findStoredType(const Weight &weight,
                                     const Checkpoint &checkpoint) {
   std::optional<DType> common;
@@ -207,7 +211,7 @@ Result<Weights> importer::findWeights(const Settings &settings,
       weight.storedType = settings.dtype.value_or(DType::BF16);
     return weights;
   }
-  if (countFound(weights, checkpoint) == 0)
+  if (countFound(weights, checkpoint).first == 0)
     return moert::fail("'", checkpoint->getPath(),
                        "' has no MoE tensors for layer ", settings.layer,
                        ", such as '", weights[0].source, "'");

@@ -6,6 +6,7 @@ import os
 import shutil
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from harness import FIXTURES, Case, assert_close
 
@@ -114,6 +115,31 @@ def test_text_config(moe_run, edited, name, outer):
 )
 def test_refused(moe_run, edited, name, changes, message):
     assert message in moe_run.refuse(*edited(name, changes).args, "--target", "reference")
+
+
+def test_qwen3_vl_as_transformers_saves_it(moe_run, edited):
+    case = edited("qwen3_vl_moe", {})
+    path = case.model / "model.safetensors"
+    tensors = load_file(path)
+    experts = [name for name in tensors if ".experts." in name]
+    assert experts
+    save_file(tensors | {name: tensors[name].swapaxes(1, 2).copy() for name in experts}, path)
+    assert_unchanged(moe_run, case)
+
+
+def test_kimi_k25_as_transformers_saves_it(moe_run, edited):
+    case = edited("deepseek_v3", {}, {"model_type": "kimi_k25"})
+    tensors = {}
+    for path in list(case.model.glob("*.safetensors*")):
+        if path.suffix == ".safetensors":
+            tensors |= load_file(path)
+        path.unlink()
+    renamed = {
+        name.replace("model.layers.", "language_model.model.blocks."): values
+        for name, values in tensors.items()
+    }
+    save_file(renamed, case.model / "model.safetensors")
+    assert_unchanged(moe_run, case)
 
 
 def real(model_type, hidden, width, experts, top_k, **rest):
