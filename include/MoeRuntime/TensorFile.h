@@ -37,7 +37,8 @@ Result<TensorFileContents> listTensorFile(const std::string &path);
 
 /// Fails unless `path` has a known extension and lies in a folder that can be
 /// written, so that a mistake shows before the work and not after it.
-Status checkTensorFilePath(const std::string &path);
+/// An `isPlain` file holds one tensor and no metadata.
+Status checkTensorFilePath(const std::string &path, bool isPlain = true);
 
 /// Writes atomically, in the format that the extension names. A `.npy` file
 /// has no names and no bf16; such values are widened to f32.

@@ -109,6 +109,11 @@ def test_example_of_deepseek_eplb(balance, loads, heaviest):
     assert not first & second
 
 
+def test_nodes_without_groups(balance):
+    slots, _ = balance(list(range(1, 13)), spare=4, nodes=2)
+    assert not set(slots[:8]) & set(slots[8:])
+
+
 @pytest.mark.parametrize("exponent", [0.5, 1.0, 1.5])
 def test_zipf_loads(balance, exponent):
     loads = np.random.default_rng(0).permutation(1e6 / np.arange(1, 257) ** exponent)

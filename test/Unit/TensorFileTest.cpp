@@ -81,6 +81,8 @@ TEST_F(TensorFileTest, ChecksPathsWithoutWriting) {
   EXPECT_TRUE(succeeds(checkTensorFilePath(pathOf("a.npy"))));
   EXPECT_TRUE(failsWith(checkTensorFilePath(pathOf("a.txt")), "to end in"));
   EXPECT_TRUE(failsWith(checkTensorFilePath(pathOf("b/a.npy")), "not exist"));
+  EXPECT_TRUE(
+      failsWith(checkTensorFilePath(pathOf("a.npy"), false), "several"));
   EXPECT_TRUE(fs::is_empty(folder));
   fs::create_directory(pathOf("a.npy"));
   EXPECT_TRUE(failsWith(checkTensorFilePath(pathOf("a.npy")), "is a folder"));

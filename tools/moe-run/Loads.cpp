@@ -50,10 +50,11 @@ Status moerun::balance(Program &program) {
   int64_t numSlots = llvm::alignTo(
       model.numExperts + std::min(options.spareSlots, mlir::moe::kMaxExperts),
       ep);
-  MOE_ASSIGN(
-      moert::Placement placement,
-      moert::balance(experts, {numSlots, ep, options.nodes,
-                               options.nodes > 1 ? model.numGroups : 1}));
+  // Where routing ties no experts together, each is a group.
+  int64_t numGroups = model.numGroups > 1 ? model.numGroups : model.numExperts;
+  MOE_ASSIGN(moert::Placement placement,
+             moert::balance(experts, {numSlots, ep, options.nodes,
+                                      options.nodes > 1 ? numGroups : 1}));
   MOE_TRY(moert::writeFileAtomically(options.emitPath, {placement.toJson()}));
 
   Loads before{

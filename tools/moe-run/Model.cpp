@@ -129,6 +129,19 @@ static Status describeLayer(const Options &options, func::FuncOp layer,
   return {};
 }
 
+/// Refuses what only passes add: a run would lack the data that goes with it.
+static Status checkIsAsStated(ModuleOp layer, const Options &options) {
+  if (layer->hasAttr(moe::kMeshAttrName))
+    return fail(options.model,
+                " is one rank's layer; give the whole layer and --ranks");
+  for (moe::WeightOp weight : layer.getOps<moe::WeightOp>())
+    if (weight.getPlaced() || weight.getState())
+      return fail(options.model, " has the placed or state weight @",
+                  weight.getSymName().str(),
+                  "; give the layer without it, and --placement");
+  return {};
+}
+
 Result<Model> moerun::loadModel(MLIRContext &context, llvm::SourceMgr &sources,
                                 const Options &options) {
   if (std::error_code error = fs::access(options.model, fs::AccessMode::Exist))
@@ -142,9 +155,7 @@ Result<Model> moerun::loadModel(MLIRContext &context, llvm::SourceMgr &sources,
   func::FuncOp layer = moe::findLayerFunction(*model.module);
   if (!layer)
     return fail(options.model, " does not hold a layer");
-  if (model.module.get()->hasAttr(moe::kMeshAttrName))
-    return fail(options.model,
-                " is one rank's layer; give the whole layer and --ranks");
+  MOE_TRY(checkIsAsStated(*model.module, options));
   MOE_TRY(exposeRouting(options, layer, model));
   MOE_TRY(describeLayer(options, layer, model));
   if (options.dtype && *options.dtype != model.inputs[0].type)

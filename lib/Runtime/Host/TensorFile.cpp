@@ -14,10 +14,13 @@ namespace {
 enum class Format { Safetensors, Npy };
 } // namespace
 
-static Result<Format> getFormat(const std::string &path) {
+static Result<Format> getFormat(const std::string &path, bool isPlain) {
   std::filesystem::path extension = std::filesystem::path(path).extension();
   if (extension == ".safetensors")
     return Format::Safetensors;
+  if (!isPlain)
+    return fail("expected '", path,
+                "' to be a .safetensors file, which can hold several tensors");
   if (extension == ".npy")
     return Format::Npy;
   return fail("expected '", path, "' to end in .safetensors or .npy");
@@ -26,19 +29,15 @@ static Result<Format> getFormat(const std::string &path) {
 Result<HostTensor> moert::readTensorFile(const std::string &path,
                                          const std::string &name,
                                          bool ofIntegers) {
-  MOE_ASSIGN(Format format, getFormat(path));
-  if (format == Format::Npy && !ofIntegers)
+  MOE_ASSIGN(Format format, getFormat(path, !ofIntegers));
+  if (format == Format::Npy)
     return readNpy(path);
-  MOE_TRY(listTensorFile(path));
   MOE_ASSIGN(SafetensorsFile file, SafetensorsFile::open(path));
   return file.readWhole(name, ofIntegers);
 }
 
 Result<TensorFileContents> moert::listTensorFile(const std::string &path) {
-  MOE_ASSIGN(Format format, getFormat(path));
-  if (format == Format::Npy)
-    return fail("expected '", path,
-                "' to be a .safetensors file, which can hold several tensors");
+  MOE_TRY(getFormat(path, /*isPlain=*/false));
   MOE_ASSIGN(SafetensorsFile file, SafetensorsFile::open(path));
   TensorFileContents contents{{}, file.getMetadata()};
   for (const auto &entry : file.getEntries())
@@ -46,8 +45,8 @@ Result<TensorFileContents> moert::listTensorFile(const std::string &path) {
   return contents;
 }
 
-Status moert::checkTensorFilePath(const std::string &path) {
-  MOE_TRY(getFormat(path));
+Status moert::checkTensorFilePath(const std::string &path, bool isPlain) {
+  MOE_TRY(getFormat(path, isPlain));
   return checkWritable(path);
 }
 
@@ -59,11 +58,9 @@ Status moert::writeTensorFile(const std::string &path, const std::string &name,
 Status moert::writeTensorFile(const std::string &path,
                               const std::vector<NamedTensor> &tensors,
                               const Metadata &metadata) {
-  MOE_ASSIGN(Format format, getFormat(path));
+  MOE_ASSIGN(Format format,
+             getFormat(path, tensors.size() == 1 && metadata.empty()));
   if (format == Format::Safetensors)
     return writeSafetensors(path, tensors, metadata);
-  if (tensors.size() != 1 || !metadata.empty())
-    return fail("expected '", path,
-                "' to be a .safetensors file, which can hold several tensors");
   return writeNpy(path, *tensors[0].second);
 }
