@@ -5,6 +5,8 @@
 
 #include "MoeRuntime/TensorSource.h"
 
+#include <tuple>
+
 namespace moert {
 
 /// How to make one of a module's weights from a checkpoint. The fields mean
@@ -16,11 +18,17 @@ struct WeightRecipe {
     int64_t parts;
     bool isInterleaved;
     bool isTransposed;
+    /// The matrix that gives the last `numAppended` experts.
+    std::string appended{};
+    int64_t numAppended = 0;
+    bool appendsByRows = false;
 
+    auto getFields() const {
+      return std::tie(name, part, parts, isInterleaved, isTransposed, appended,
+                      numAppended, appendsByRows);
+    }
     bool operator==(const Source &other) const {
-      return name == other.name && part == other.part && parts == other.parts &&
-             isInterleaved == other.isInterleaved &&
-             isTransposed == other.isTransposed;
+      return getFields() == other.getFields();
     }
   };
   struct Layout {

@@ -79,7 +79,8 @@ Result<CompiledLayer> moe::compile(ModuleOp layer,
   MOE_ASSIGN(CompiledLayer compiled, load(std::move(*artifact)));
   for (moert::WeightRecipe &recipe : compiled.module.manifest.weights)
     for (moert::WeightRecipe::Source &source : recipe.sources)
-      source.name = sources.lookup(source.name);
+      for (std::string *name : {&source.name, &source.appended})
+        *name = sources.lookup(*name);
   compiled.isCached = isCached;
   if (!stored.ok())
     compiled.cacheProblem = stored.error().message;

@@ -15,9 +15,13 @@ static DType readType(const json &object) {
 static WeightRecipe readRecipe(const json &object) {
   WeightRecipe recipe{readType(object), object["shape"], {}, {}, {},
                       object["placed"], object["state"]};
-  for (const json &source : object["sources"])
-    recipe.sources.push_back({source["name"], source["part"], source["parts"],
-                              source["interleaved"], source["transposed"]});
+  for (const json &source : object["sources"]) {
+    json appended = source.value("appended", json::object());
+    recipe.sources.push_back(
+        {source["name"], source["part"], source["parts"], source["interleaved"],
+         source["transposed"], appended.value("name", ""),
+         appended.value("count", 0), appended.value("by_rows", false)});
+  }
   if (auto layout = object.find("layout"); layout != object.end())
     recipe.layout = {(*layout)["rows"], (*layout)["depth"],
                      (*layout)["interleave"]};

@@ -63,6 +63,15 @@ std::vector<Packer::Filling> Packer::listOwnSlots() const {
 Packer::Stored Packer::locate(int64_t expert, int64_t projection) const {
   constexpr std::string_view kExpert = "{e}";
   const WeightRecipe::Source &source = recipe.sources[projection];
+  int64_t numStored =
+      recipe.placed ? recipe.placed : slots.whole - source.numAppended;
+  if (int64_t piece = expert - numStored; piece >= 0) {
+    Shape shape{rowSpan.whole, depthSpan.whole};
+    int64_t origin =
+        piece * depthSpan.whole * (source.appendsByRows ? rowSpan.whole : 1);
+    shape[source.appendsByRows ? 0 : 1] *= source.numAppended;
+    return {source.appended, shape, origin, shape[1], 1};
+  }
   int64_t allRows = rowSpan.whole * source.parts;
   Stored stored{source.name, {allRows, depthSpan.whole}, 0, depthSpan.whole, 1};
   if (source.isTransposed)
@@ -75,8 +84,7 @@ Packer::Stored Packer::locate(int64_t expert, int64_t projection) const {
   if (source.name.find(kExpert) == std::string::npos &&
       recipe.shape.size() == 3) {
     stored.origin += expert * allRows * depthSpan.whole;
-    stored.shape.insert(stored.shape.begin(),
-                        recipe.placed ? recipe.placed : slots.whole);
+    stored.shape.insert(stored.shape.begin(), numStored);
   }
   for (size_t at = 0; (at = stored.name.find(kExpert)) != std::string::npos;)
     stored.name.replace(at, kExpert.size(), std::to_string(expert));

@@ -28,4 +28,5 @@ moe_add_library(MoeTransforms SOURCES
   Sharding/Partition.cpp
   Sharding/Planner.cpp
   Sharding/Request.cpp
+  Sharding/SharedExpert.cpp
   LINK MoeCodegen)

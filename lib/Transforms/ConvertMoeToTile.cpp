@@ -19,7 +19,7 @@ static LogicalResult verifyScheduled(Operation *op) {
   if (auto send = dyn_cast<SendOp>(op); send && !send.getLimits().empty())
     return op->emitOpError("needs one dispatcher; run moe-select-schedule");
   auto gemm = dyn_cast<FusedGemmOp>(op);
-  if (!gemm)
+  if (!gemm || gemm.isDot())
     return success();
   if (!gemm.getSchedule() || !gemm.getPacked())
     return op->emitOpError("needs a schedule and packed weights; run "
@@ -72,8 +72,8 @@ static LogicalResult convertFunction(func::FuncOp source) {
     host.awaitOperands(&op);
     llvm::TypeSwitch<Operation *>(&op)
         .Case<RouteOp, SortOp, FusedGemmOp, FusedCombineOp, GatherOp, MapOp,
-              MeanSquareOp, LookupOp, PlaceOp, AllReduceOp, SplitOp, JoinOp,
-              SendOp, ReplyOp>(
+              MeanSquareOp, LookupOp, PlaceOp, AlwaysOp, AllReduceOp, SplitOp,
+              JoinOp, SendOp, ReplyOp>(
             [&](auto concrete) { emitKernels(host, concrete); });
   }
   func::ReturnOp::create(host.builder());

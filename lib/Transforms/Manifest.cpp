@@ -47,6 +47,13 @@ static json::Object describeWeight(tile::WeightOp use) {
                      {"parts", weight.getParts().value_or(1)},
                      {"interleaved", weight.getInterleaved()},
                      {"transposed", weight.getTransposed()}});
+    if (weight.getAppending()) {
+      WeightOp matrix = lookupWeight(use, weight.getAppendingAttr());
+      (*sources.back().getAsObject())["appended"] = json::Object{
+          {"name", json::fixUTF8(matrix.getSourceName())},
+          {"count", weight.getNumAppended()},
+          {"by_rows", matrix.getWholeShape()[0] != weight.getWholeShape()[1]}};
+    }
   }
   WeightOp first = lookupWeight(use, names[0]);
   auto type = cast<ShapedType>(first.getType());

@@ -37,6 +37,8 @@ struct PackWeights : moe::impl::MoePackWeightsBase<PackWeights> {
     SymbolTable symbols(getOperation());
     DenseMap<std::pair<Attribute, Attribute>, PackedWeightOp> made;
     WalkResult result = getOperation().walk([&](FusedGemmOp op) -> WalkResult {
+      if (op.isDot())
+        return WalkResult::advance();
       if (!op.getSchedule())
         return op.emitOpError("has no schedule; run moe-select-schedule");
       LayoutAttr layout = chooseLayout(op);

@@ -21,9 +21,9 @@ struct Scheduler {
 
   LogicalResult schedule(func::FuncOp function, int64_t numTokens) {
     for (FusedGemmOp op : function.getOps<FusedGemmOp>())
-      if (failed(chooseSchedule(op, numTokens, target,
-                                overrides.lookup(op.getLabel()),
-                                known[op.getLabel()])))
+      if (!op.isDot() && failed(chooseSchedule(op, numTokens, target,
+                                               overrides.lookup(op.getLabel()),
+                                               known[op.getLabel()])))
         return failure();
     return success();
   }
@@ -38,6 +38,8 @@ static LogicalResult fixSummationOrder(func::FuncOp layer, TargetAttr target,
   if (failed(Scheduler{target, overrides}.schedule(layer, kMiddlingBatch)))
     return failure();
   for (FusedGemmOp op : layer.getOps<FusedGemmOp>()) {
+    if (op.isDot())
+      continue;
     ForcedFields &forced = overrides[op.getLabel()];
     forced["splits"] = op.getScheduleAttr().getSplits();
     if (forced["splits"] > 1)

@@ -17,13 +17,12 @@ struct Shard : moe::impl::MoeShardBase<Shard> {
   using Base::Base;
 
   moert::Status run() {
-    MoeShardOptions options{ranks,          parallel,
-                            dispatcher,     tokenLayout,
-                            reduce,         capturable,
-                            batchInvariant, peerMemory,
-                            machine,        ranksPerNode,
-                            residentLayers, maxTokens,
-                            chunkTokens,    llvm::to_vector(*tokenCounts)};
+    MoeShardOptions options{
+        ranks,          parallel,     dispatcher,
+        tokenLayout,    reduce,       capturable,
+        batchInvariant, peerMemory,   foldShared,
+        machine,        ranksPerNode, residentLayers,
+        maxTokens,      chunkTokens,  llvm::to_vector(*tokenCounts)};
     MOE_ASSIGN(ShardingPlan plan, planSharding(getOperation(), options));
     MOE_ASSIGN(Sharding sharding, plan.getSharding());
     return applySharding(getOperation(), sharding);

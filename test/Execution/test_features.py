@@ -343,3 +343,28 @@ def test_transposed_weights(layer, hidden, order):
     ids, weights = layer.route()
     values = np.tanh(layer.project(gate, ids)) * layer.project(layer.up, ids)
     layer.assert_gives(body, combine(layer.project_down(values, ids), weights))
+
+
+@everywhere
+def test_gated_shared_expert_three_experts_wide(layer):
+    up, down = layer.matrix("shared_up", 96, 40), layer.matrix("shared_down", 40, 96)
+    switch = layer.matrix("switch", 1, 40)
+    layer.types["wide"] = f"tensor<?x96x{layer.dtype}>"
+    activation = RELU_SQUARED.replace("%h", "%sh").replace("%u", "%su").replace("!hidden", "!wide")
+    body = f"""{ROUTE}{PLAIN_EXPERTS}{COMBINE.replace("%y", "%routed")}
+        %su = moe.linear %x, @shared_up : !tokens -> !wide {activation}
+        %sd = moe.linear %sh, @shared_down : !wide -> !tokens
+        %gate = moe.linear %x, @switch : !tokens -> !scalar
+        %y = moe.map (%a = %routed, %b = %sd, %g = %gate) : !tokens, !tokens, !scalar -> !tokens {{
+          %factor = math.tanh %g : f32
+          %gated = arith.mulf %b, %factor : f32
+          %r = arith.addf %a, %gated : f32
+          moe.yield %r
+        }}"""
+    ids, weights = layer.route()
+    shared = np.maximum(layer.x @ up.T, 0) ** 2 @ down.T * np.tanh(layer.x @ switch.T)
+    expected = combine(layer.plain_experts(ids), weights) + shared
+    for options in (["--tokens", 1], [], ["--separate-shared"]):
+        output = layer.outputs(body, *options)["output"]
+        assert len(output) == (1 if "--tokens" in options else TOKENS)
+        assert_close(output, expected[: len(output)], LIMITS[layer.dtype])

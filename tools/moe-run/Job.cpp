@@ -156,6 +156,7 @@ Status Job::compareSettings() {
        {"--chunk-tokens", text(sharding.chunkTokens)},
        {"--max-tokens", text(options.maxTokens)},
        {"using peer memory", text(sharding.usesPeerMemory)},
+       {"--separate-shared", text(!s.foldShared)},
        {"--no-reduce", text(!s.reduce)},
        {"--batch-invariant", text(options.batchInvariant)},
        {"--schedule", list(options.schedules)},
@@ -337,9 +338,12 @@ Status Job::writeFiles() {
 }
 
 Status Job::run() {
-  for (const std::string &path : {options.output, options.recordRouting})
-    if (!path.empty() && team.leads())
-      MOE_TRY(moert::checkTensorFilePath(path));
+  if (!options.output.empty() && team.leads())
+    MOE_TRY(
+        moert::checkTensorFilePath(options.output, options.outputs.empty()));
+  if (!options.recordRouting.empty() && team.leads())
+    MOE_TRY(
+        moert::checkTensorFilePath(options.recordRouting, /*isPlain=*/false));
   MOE_TRY(prepareInputs());
   if (model.hasRandomWeights && team.leads())
     note("using random weights, from seed " + std::to_string(options.seed));

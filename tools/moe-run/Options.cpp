@@ -86,6 +86,8 @@ struct Flags {
       "schedule", cl::value_desc("fields"),
       cl::desc(
           "Force fields, as in 'rows=64 down.stages=3'; repeat to compare")};
+  Opt<bool> separateShared{
+      "separate-shared", cl::desc("Give a shared expert launches of its own")};
   Text cacheFolder{"cache-dir", cl::value_desc("folder"),
                    cl::desc("Where compiled layers are kept; '' for nowhere")};
   Opt<int64_t> chunkTokens{
@@ -201,6 +203,7 @@ static Status readRanks(const Flags &flags, Options &o) {
   s.capturable = flags.capturable;
   s.batchInvariant = flags.batchInvariant;
   s.peerMemory = !flags.noPeerMemory && !o.solo;
+  s.foldShared = !flags.separateShared;
   s.machine = flags.machine;
   s.ranksPerNode = flags.ranksPerNode;
   s.residentLayers = flags.residentLayers;

@@ -27,6 +27,31 @@ def Moe_SortOp : Moe_Op<"sort", [Pure]> {
   }];
 }
 
+def Moe_AlwaysOp : Moe_Op<"always", [Pure]> {
+  let summary = "Add choices that every token makes";
+  let description = [{
+    The results are `ids` and `weights`, followed by the experts from `first`
+    on, each with the weight `factor[t, 0]`, or 1. A shared expert runs so among
+    the routed ones.
+
+    ```mlir
+    func.func @share(%ids: tensor<?x2xi32>, %w: tensor<?x2xf32>) {
+      %all:2 = moe.always %ids, %w first 8 : (tensor<?x2xi32>, tensor<?x2xf32>)
+          -> (tensor<?x3xi32>, tensor<?x3xf32>)
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Moe_Ids:$ids, Moe_F32Tokens:$weights,
+                       Optional<Moe_F32Tokens>:$factor,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$first);
+  let results = (outs Moe_Ids:$all_ids, Moe_F32Tokens:$all_weights);
+  let assemblyFormat = [{
+    operands `first` $first attr-dict `:` functional-type(operands, results)
+  }];
+  let hasVerifier = 1;
+}
+
 def Moe_GatherOp : Moe_Op<"gather", [Pure]> {
   let summary = "Copy tokens into the rows of a plan";
   let description = [{
@@ -101,6 +126,12 @@ def Moe_FusedGemmOp : Moe_Op<"fused_gemm",
     std::string getLabel();
     /// The type that all of the weights have.
     ::mlir::RankedTensorType getWeightType();
+    /// Whether it is one dot product for each token, which takes neither a
+    /// schedule nor packed weights.
+    bool isDot() {
+      return !getPlan() && getWeights().size() == 1 &&
+             getWeightType().getDimSize(0) == 1;
+    }
     /// Whether the rows are read from their tokens while loading.
     bool gathers() {
       return getPlan() && !::llvm::isa<RowsType>(getInput().getType());

@@ -10,7 +10,8 @@ include "mlir/Interfaces/SideEffectInterfaces.td"
 
 defvar Moe_UsesWeights = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
 
-def Moe_WeightOp : Moe_Op<"weight", [Symbol, HasParent<"::mlir::ModuleOp">]> {
+def Moe_WeightOp : Moe_Op<"weight",
+    [Symbol, HasParent<"::mlir::ModuleOp">, Moe_UsesWeights]> {
   let summary = "Declare a weight and where a checkpoint keeps it";
   let description = [{
     A weight holds a recipe, never data. It is a vector `[N]`, a matrix
@@ -26,7 +27,9 @@ def Moe_WeightOp : Moe_Op<"weight", [Symbol, HasParent<"::mlir::ModuleOp">]> {
 
     Passes add the rest. With `shard`, the type is that of one rank's part. With
     `placed E`, the first dimension counts slots, which the runtime fills from E
-    experts. `state` is not loaded at all, but kept by the runtime.
+    experts. `state` is not loaded at all, but kept by the runtime. With
+    `appending @w`, the last experts are the matrix `@w`, cut by rows or by
+    columns into matrices of their size.
 
     ```mlir
     moe.weight @router : tensor<8x64xbf16>
@@ -41,11 +44,13 @@ def Moe_WeightOp : Moe_Op<"weight", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        OptionalAttr<I64Attr>:$parts,
                        OptionalAttr<Moe_ShardAttr>:$shard,
                        UnitAttr:$interleaved, UnitAttr:$transposed,
-                       OptionalAttr<I64Attr>:$placed, UnitAttr:$state);
+                       OptionalAttr<I64Attr>:$placed, UnitAttr:$state,
+                       OptionalAttr<FlatSymbolRefAttr>:$appending);
   let assemblyFormat = [{
     $sym_name `:` $type (`from` $source^)? (`part` $part^ `of` $parts)?
     (`interleaved` $interleaved^)? (`transposed` $transposed^)?
-    (`placed` $placed^)? (`state` $state^)? (`shard` $shard^)? attr-dict
+    (`placed` $placed^)? (`state` $state^)?
+    (`appending` $appending^)? (`shard` $shard^)? attr-dict
   }];
   let extraClassDeclaration = [{
     /// The name of the checkpoint's tensor, possibly holding `{e}`.
@@ -56,6 +61,10 @@ def Moe_WeightOp : Moe_Op<"weight", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     bool isCutLike(WeightOp other) {
       return getShard() == other.getShard() && getPlaced() == other.getPlaced();
     }
+    /// The shape before any sharding.
+    ::llvm::ArrayRef<int64_t> getWholeShape();
+    /// The experts that `appending` gives.
+    int64_t getNumAppended();
     /// In memory, unless it is packed: a last dimension of 1 is left out.
     ::mlir::MemRefType getBufferType();
   }];

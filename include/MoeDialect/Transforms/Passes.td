@@ -46,6 +46,8 @@ def MoeShard : Pass<"moe-shard", "::mlir::ModuleOp"> {
     - With `local`, dense pairs of products are cut over all ranks too. Partial
       sums pass through linear ops unreduced, so they share one
       `moe.all_reduce`, and a term that every rank has is added `moe.once`.
+    - Where every rank has all experts, a small shared expert of their form
+      becomes further experts, which `moe.always` adds to each token's choices.
     - The other dispatchers put the experts between a `moe.send` and a
       `moe.reply`, and other work after the send, where it overlaps it.
 
@@ -68,6 +70,8 @@ def MoeShard : Pass<"moe-shard", "::mlir::ModuleOp"> {
            "Use only dispatchers that add the ranks' parts in one order">,
     Option<"peerMemory", "peer-memory", "bool", "true",
            "Let ranks on one node write to each other's memory">,
+    Option<"foldShared", "fold-shared", "bool", "true",
+           "Let a small shared expert run in the routed experts' launches">,
     Option<"machine", "machine", "std::string", "\"h100\"",
            "h100, h200, or a JSON file that describes the machine">,
     Option<"ranksPerNode", "ranks-per-node", "int64_t", "0",

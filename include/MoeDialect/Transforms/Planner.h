@@ -19,6 +19,8 @@ struct Sharding {
   bool usesPeerMemory = false;
   /// Whether the result is whole, and not each rank's part of a sum.
   bool reduces = true;
+  /// Whether a shared expert may run among the routed ones.
+  bool foldsShared = true;
   /// The most tokens of one round of a forward; 0 leaves it open.
   int64_t chunkTokens = 0;
 

@@ -15,6 +15,7 @@
 #include "Codegen/Builder/Memory.h"
 #include "Codegen/Builder/Window.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/ADT/SetOperations.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 #include <numeric>
@@ -269,6 +270,41 @@ static LogicalResult distributeOverLanes(GpuBuilder &b, Operation *root) {
   return success();
 }
 
+namespace {
+/// The buffers that a block has touched since its last barrier.
+struct Accesses {
+  DenseSet<Value> read;
+  DenseSet<Value> written;
+  /// Signals order all memory, and a peer's buffer may be this rank's own.
+  bool touchesAll = false;
+  /// The warps that have been given items.
+  int64_t numItems = 0;
+
+  void add(Operation *root) {
+    root->walk([&](Operation *op) {
+      llvm::TypeSwitch<Operation *>(op)
+          .Case([&](tile::LoadOp load) { read.insert(load.getBuffer()); })
+          .Case<tile::StoreOp, tile::IncrementOp>(
+              [&](auto store) { written.insert(store.getBuffer()); })
+          .Case<tile::MatmulOp, tile::PeerOp, tile::SignalOp, tile::WaitOp>(
+              [&](auto) { touchesAll = true; });
+    });
+  }
+
+  bool mustPrecede(Operation *op) const {
+    Accesses next;
+    next.add(op);
+    bool touchesAny =
+        next.touchesAll || !next.read.empty() || !next.written.empty();
+    return numItems > 0 && touchesAny &&
+           (touchesAll || next.touchesAll ||
+            llvm::set_intersects(written, next.read) ||
+            llvm::set_intersects(written, next.written) ||
+            llvm::set_intersects(read, next.written));
+  }
+};
+} // namespace
+
 LogicalResult moe::emitPhases(GpuBuilder &b, tile::KernelOp kernel,
                               IRMapping &values, LaunchShape &shape) {
   for (tile::BufferOp buffer : kernel.getOps<tile::BufferOp>()) {
@@ -279,7 +315,14 @@ LogicalResult moe::emitPhases(GpuBuilder &b, tile::KernelOp kernel,
 
   int64_t numWarps = shape.threads / kWarpSize;
   IRMapping own = values;
+  // Phases that do not depend on each other run side by side, on other warps.
+  Accesses open;
   for (Operation &op : kernel.getOps()) {
+    if (open.mustPrecede(&op)) {
+      NVVM::Barrier0Op::create(b);
+      open = {};
+    }
+    open.add(&op);
     auto phase = dyn_cast<tile::ForEachOp>(op);
     if (!phase) {
       if (!isa<tile::BufferOp>(op))
@@ -293,15 +336,15 @@ LogicalResult moe::emitPhases(GpuBuilder &b, tile::KernelOp kernel,
     if (phase == kernel.getSpreadPhase()) {
       first = first + b.blockId() * numWarps;
       stride = b.numBlocks() * numWarps;
+    } else if (int64_t busy = open.numItems % numWarps; busy != 0) {
+      first = (first + (numWarps - busy)) % numWarps;
     }
+    open.numItems += phase.getMaxCountAttr().getInt();
     b.loop(first, b.wrap(own.lookup(phase.getCount())), stride, [&](Val item) {
       own.map(phase.getBody()->getArgument(0), item.get());
       for (Operation &inner : phase.getOps())
         b.clone(inner, own);
     });
-    // Orders this phase's writes before the next one's reads.
-    if (op.getNextNode())
-      NVVM::Barrier0Op::create(b);
   }
   return distributeOverLanes(b, b.getBlock()->getParentOp());
 }

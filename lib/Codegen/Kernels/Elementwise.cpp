@@ -81,20 +81,27 @@ void moe::emitKernels(HostFunction &host, MapOp op) {
   });
 }
 
+Val moe::emitRowSum(TileBuilder &b, int64_t width,
+                    function_ref<Val(Val, int64_t)> term) {
+  constexpr int64_t kLength = 8 * kWarpSize;
+  auto addRun = [&](Val run, ArrayRef<Val> sums) -> Vals {
+    return {sums[0] + term(run * kLength, kLength)};
+  };
+  Vals sums = b.fold(llvm::divideCeilSigned(width, kLength),
+                     {b.splat(b.f32(0), kLength)}, addRun);
+  return b.reduce(vector::CombiningKind::ADD, sums[0]);
+}
+
 void moe::emitKernels(HostFunction &host, MeanSquareOp op) {
   TileBuilder &b = host.builder();
-  constexpr int64_t kLength = 8 * kWarpSize;
   int64_t width = getWidth(op.getInput().getType());
   b.kernel("mean_square", host.numTokensOf(op), 1, [&](Val token) {
-    auto addRun = [&](Val run, ArrayRef<Val> sums) -> Vals {
+    Val sum = emitRowSum(b, width, [&](Val column, int64_t length) {
       Val values =
-          b.load(host.bufferOf(op.getInput()), {token, run * kLength}, kLength);
-      return {fma(values, values, sums[0])};
-    };
-    Val sums = b.fold(llvm::divideCeilSigned(width, kLength),
-                      {b.splat(b.f32(0), kLength)}, addRun)[0];
-    b.store(b.reduce(vector::CombiningKind::ADD, sums) / width,
-            host.bufferOf(op), {token, b.i32(0)});
+          b.load(host.bufferOf(op.getInput()), {token, column}, length);
+      return values * values;
+    });
+    b.store(sum / width, host.bufferOf(op), {token, b.i32(0)});
   });
 }
 

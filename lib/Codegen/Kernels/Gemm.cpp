@@ -157,6 +157,23 @@ void GemmEmitter::emit() {
   });
 }
 
+static void emitDot(HostFunction &host, FusedGemmOp op) {
+  TileBuilder &b = host.builder();
+  Value weights = host.weight(cast<FlatSymbolRefAttr>(op.getWeights()[0]));
+  b.kernel(op.getLabel(), host.numTokensOf(op), 1, [&](Val token) {
+    Val sum = emitRowSum(
+        b, getWidth(op.getInput().getType()), [&](Val column, int64_t length) {
+          return b.load(host.bufferOf(op.getInput()), {token, column}, length) *
+                 b.load(weights, {b.i32(0), column}, length);
+        });
+    Val value = emitScalarBody(host, op.getBody(), sum, op.getExtras(),
+                               {token, b.i32(0), 0});
+    b.store(value, host.bufferOf(op), {token, b.i32(0)});
+  });
+}
+
 void moe::emitKernels(HostFunction &host, FusedGemmOp op) {
+  if (op.isDot())
+    return emitDot(host, op);
   GemmEmitter(host, op).emit();
 }

@@ -133,6 +133,10 @@ Val emitCombination(HostFunction &host, FusedCombineOp op, const Run &run);
 /// Of `values`, which has one for each choice, that of the row `row`.
 Val loadForChoice(HostFunction &host, const Plan &plan, Value values, Val row);
 
+/// The sum over a row of `width` elements of `term`, which gives a run of them.
+Val emitRowSum(TileBuilder &b, int64_t width,
+               function_ref<Val(Val column, int64_t length)> term);
+
 Plan emitSort(HostFunction &host, const SortRequest &request);
 
 /// Evaluates a scalar body over a run. Its arguments are `own`, then the
@@ -149,6 +153,7 @@ void emitKernels(HostFunction &host, MapOp op);
 void emitKernels(HostFunction &host, MeanSquareOp op);
 void emitKernels(HostFunction &host, LookupOp op);
 void emitKernels(HostFunction &host, PlaceOp op);
+void emitKernels(HostFunction &host, AlwaysOp op);
 void emitKernels(HostFunction &host, AllReduceOp op);
 void emitKernels(HostFunction &host, SplitOp op);
 void emitKernels(HostFunction &host, JoinOp op);

@@ -218,3 +218,23 @@ void moe::emitKernels(HostFunction &host, RouteOp op) {
   host.builder().kernel("route", host.numTokensOf(op.getIds()), 1,
                         [&](Val token) { Router(host, op, token).emit(); });
 }
+
+void moe::emitKernels(HostFunction &host, AlwaysOp op) {
+  TileBuilder &b = host.builder();
+  int64_t topK = getWidth(op.getIds().getType());
+  int64_t length = padToWarp(getWidth(op.getAllIds().getType()));
+  b.kernel("always", host.numTokensOf(op.getIds()), 1, [&](Val token) {
+    Val added = b.iota(length) - topK;
+    auto extend = [&](Value from, Val rest, Value to) {
+      Val own = b.load(host.bufferOf(from), {token, b.i32(0)}, length);
+      b.store(select(added < 0, own, rest), host.bufferOf(to),
+              {token, b.i32(0)});
+    };
+    extend(op.getIds(), added + op.getFirst(), op.getAllIds());
+    extend(op.getWeights(),
+           op.getFactor()
+               ? b.load(host.bufferOf(op.getFactor()), {token, b.i32(0)})
+               : b.f32(1),
+           op.getAllWeights());
+  });
+}

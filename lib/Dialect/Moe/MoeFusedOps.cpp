@@ -8,6 +8,17 @@
 using namespace mlir;
 using namespace mlir::moe;
 
+LogicalResult AlwaysOp::verify() {
+  int64_t before = getWidth(getIds().getType());
+  int64_t after = getWidth(getAllIds().getType());
+  if (getWidth(getWeights().getType()) != before ||
+      getWidth(getAllWeights().getType()) != after || after <= before ||
+      (getFactor() && getWidth(getFactor().getType()) != 1))
+    return emitOpError("expected a weight for each id, more of them in the "
+                       "results, and one factor");
+  return success();
+}
+
 LogicalResult GatherOp::verify() {
   if (failed(verifyPlanFits(*this, getPlan(), getType())))
     return failure();

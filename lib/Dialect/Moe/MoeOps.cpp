@@ -123,6 +123,37 @@ WeightOp moe::createWeight(OpBuilder &b, Location loc, StringRef name,
                            b.getNamedAttr("source", b.getStringAttr(source))});
 }
 
+ArrayRef<int64_t> WeightOp::getWholeShape() {
+  return getShard() ? getShardAttr().getWhole()
+                    : cast<ShapedType>(getType()).getShape();
+}
+
+int64_t WeightOp::getNumAppended() {
+  WeightOp matrix =
+      getAppending() ? lookupWeight(*this, getAppendingAttr()) : nullptr;
+  if (!matrix || getWholeShape().size() != 3 ||
+      matrix.getWholeShape().size() != 2)
+    return 0;
+  ArrayRef<int64_t> own = getWholeShape().drop_front();
+  ArrayRef<int64_t> other = matrix.getWholeShape();
+  for (size_t cut : {0, 1})
+    if (other[1 - cut] == own[1 - cut] && other[cut] % own[cut] == 0)
+      return other[cut] / own[cut];
+  return 0;
+}
+
+LogicalResult WeightOp::verifySymbolUses(SymbolTableCollection &) {
+  if (!getAppending())
+    return success();
+  int64_t count = getNumAppended();
+  WeightOp matrix = lookupWeight(*this, getAppendingAttr());
+  if (count == 0 || count >= getWholeShape()[0] || getPlaced() ||
+      matrix.getPart() || matrix.getTransposed())
+    return emitOpError(
+        "expected to append a plain matrix that makes some of its experts");
+  return success();
+}
+
 MemRefType WeightOp::getBufferType() {
   auto type = cast<ShapedType>(getType());
   bool isColumn = type.getRank() == 3 && type.getDimSize(2) == 1;

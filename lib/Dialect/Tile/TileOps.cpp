@@ -38,7 +38,9 @@ LogicalResult tile::WeightOp::verifySymbolUses(SymbolTableCollection &symbols) {
   } else if (auto weight = dyn_cast_if_present<moe::WeightOp>(symbol)) {
     expected = weight.getBufferType();
     if (cast<ShapedType>(weight.getType()).getRank() == expected.getRank() &&
-        expected.getRank() > 1 && !expected.getElementType().isInteger())
+        expected.getRank() > 1 &&
+        expected.getNumElements() > expected.getShape().back() &&
+        !expected.getElementType().isInteger())
       return emitOpError("expected a matrix to be packed first");
   } else {
     return emitOpError("expected ") << getWeightAttr() << " to name a weight";

@@ -11,6 +11,7 @@ using namespace mlir::moe;
 LogicalResult moe::parseOverrides(StringRef text, Operation *layer,
                                   Overrides &overrides) {
   auto products = llvm::to_vector(layer->getRegion(0).getOps<FusedGemmOp>());
+  llvm::erase_if(products, [](FusedGemmOp op) { return op.isDot(); });
   SmallVector<StringRef> entries;
   llvm::SplitString(text, entries, " ,");
   for (StringRef entry : entries) {

@@ -18,6 +18,8 @@ Forecaster::Forecaster(MLIRContext *context, const Machine &machine)
                 (Machine().tflops / Machine().processors)} {}
 
 void Forecaster::schedule(FusedGemmOp op, int64_t numTokens) {
+  if (op.isDot())
+    return;
   ScheduleAttr &found = known[{
       op.getInput().getType(), op.getType(), op.getWeightType(),
       getMaxTokensOf(op, numTokens),
@@ -36,7 +38,7 @@ double Forecaster::timeKernels(Operation *op, int64_t numTokens) {
   constexpr double kBytesPerLogit = 12;
   constexpr double kBytesPerChoice = 400;
   constexpr double kSortLaunches = 3;
-  if (auto product = dyn_cast<FusedGemmOp>(op)) {
+  if (auto product = dyn_cast<FusedGemmOp>(op); product && !product.isDot()) {
     schedule(product, numTokens);
     return estimateMicroseconds(product, numTokens, target, speed);
   }
@@ -162,6 +164,9 @@ int64_t Forecaster::measureWorkspace(ModuleOp layer) {
 int64_t moe::getWeightBytes(ModuleOp layer) {
   int64_t bytes = 0;
   for (WeightOp weight : layer.getOps<WeightOp>()) {
+    if (SymbolTable::symbolKnownUseEmpty(weight,
+                                         *layer.getOps<func::FuncOp>().begin()))
+      continue;
     auto type = cast<ShapedType>(weight.getType());
     auto shape = llvm::to_vector(type.getShape());
     if (shape.size() > 1 && shape.back() > 1 &&

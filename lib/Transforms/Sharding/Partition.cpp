@@ -10,6 +10,7 @@
 #include "Transforms/Layer.h"
 #include "Transforms/Sharding/Exchange.h"
 #include "Transforms/Sharding/Linearity.h"
+#include "Transforms/Sharding/SharedExpert.h"
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -218,6 +219,9 @@ Status moe::applySharding(ModuleOp layer, const Sharding &sharding) {
   func::FuncOp function = *layer.getOps<func::FuncOp>().begin();
   if (sharding.chunkTokens > 0)
     setMaxTokens(function, sharding.chunkTokens);
+  if (sharding.foldsShared && sharding.ep == 1 &&
+      sharding.dispatchers.empty() && !layer->hasAttr(kMeshAttrName))
+    foldSharedExpert(function, sharding.tp);
   if (sharding.ep * sharding.tp == 1)
     return {};
   layer->setAttr(kMeshAttrName, MeshAttr::get(layer.getContext(), sharding.ep,

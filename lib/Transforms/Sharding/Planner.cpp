@@ -193,6 +193,7 @@ void Planner::weighAll(std::vector<Candidate> &candidates) {
   for (int64_t ep : request.epSizes) {
     Sharding sharding{ep, options.ranks / ep, request.tokens};
     sharding.reduces = options.reduce;
+    sharding.foldsShared = options.foldShared;
     sharding.chunkTokens = chunkTokens;
     if (request.allowsLocal) {
       auto prepared = prepare(sharding);
@@ -226,13 +227,14 @@ Result<ShardingPlan> moe::planSharding(ModuleOp layer,
   ShardingPlan plan{machine.name, {}, {}};
   if (options.ranks == 1) {
     Sharding sharding;
+    sharding.foldsShared = options.foldShared;
     sharding.chunkTokens = chooseChunk(layer, options, TokenLayout::Replicated);
     return ShardingPlan{machine.name, {{sharding}}, 0};
   }
   if (layer->hasAttr(kMeshAttrName))
     return fail("the layer is sharded already");
   for (Operation &op : getFunction(layer).front())
-    if (isa<SortOp, GatherOp, FusedGemmOp, FusedCombineOp>(op))
+    if (isa<SortOp, AlwaysOp, GatherOp, FusedGemmOp, FusedCombineOp>(op))
       return fail("a layer must be sharded before it is fused");
 
   // A token's bits depend on the sharding, which must then not follow the
