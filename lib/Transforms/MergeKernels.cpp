@@ -56,10 +56,15 @@ static void makeBuffersLocal(tile::KernelOp kernel) {
 static int64_t getRoomToRepeat(tile::KernelOp kernel, TargetAttr target) {
   constexpr int64_t kItemsPerProcessor = 8;
   tile::MatmulOp matmul = kernel.getMatmul();
-  if (matmul && matmul.getSchedule().getUnit() == MatmulUnit::Wgmma)
-    return hopper::kMaxSharedBytes -
-           hopper::getSharedLayout(Schedule::from(matmul.getSchedule()))
-               .totalBytes;
+  if (matmul && matmul.getSchedule().getUnit() == MatmulUnit::Wgmma) {
+    // Beside more, the local buffers' addresses would spill.
+    constexpr int64_t kMostAccumulators = 128;
+    Schedule schedule = Schedule::from(matmul.getSchedule());
+    return hopper::getNumAccumulators(schedule) > kMostAccumulators
+               ? 0
+               : hopper::kMaxSharedBytes -
+                     hopper::getSharedLayout(schedule).totalBytes;
+  }
   tile::ForEachOp items = kernel.getSpreadPhase();
   return items && items.getMaxCountAttr().getInt() <=
                       kItemsPerProcessor * target.getProcessors()

@@ -120,7 +120,7 @@ def test_gpu_says_when_it_takes_the_plain_lowering(cuda, tmp_path):
 @pytest.mark.parametrize(
     ("backend", "dtype", "target", "unit"),
     [
-        ("cpu", "bf16", "cpu", "fma"),
+        ("cpu", "f32", "cpu", "simd"),
         ("emulated", "bf16", "sm_90a", "wgmma"),
         ("emulated", "f32", "sm_90a", "fma"),
         ("emulated-plain", "bf16", "gpu", "fma"),
@@ -244,8 +244,8 @@ def test_invalid_layer_text(refuse, tmp_path):
     [
         ("--dtype", "f8", "f8"),
         ("--tokens", "many", "many"),
-        ("--ranks", 2, "ranks"),
-        ("--dispatcher", "all-to-all", "all-to-all"),
+        ("--ranks", 0, "ranks"),
+        ("--dispatcher", "broadcast", "broadcast"),
         ("--schedule", "lanes=4", "lanes"),
     ],
 )

@@ -73,7 +73,7 @@ def test_chosen_schedules_assemble(assemble, name, dtype):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_forced_schedule_assembles(assemble, schedule):
     ptx, _ = assemble(GRID["gpt-oss-20b"], "--schedule", schedule, "--max-tokens", 1024)
-    rows = int(re.match(r"rows=(\d+)", schedule)[1]) // (2 if "blocks=2" in schedule else 1)
+    rows = int(re.match(r"rows=(\d+)", schedule)[1]) // (2 if " blocks=2" in schedule else 1)
     assert str(rows) in re.findall(r"wgmma\.mma_async\S*\.m64n(\d+)k16", ptx)
 
 
