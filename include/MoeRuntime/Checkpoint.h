@@ -7,31 +7,50 @@
 
 namespace moert {
 
-/// The type and the shape that a tensor has on disk.
+/// The type and the shape that a tensor has on disk, or once it is decoded.
 struct StoredTensor {
   DType type;
   Shape shape;
+  /// Then its matrices are `[out, in]`, whatever the model's float ones are.
+  bool isQuantised = false;
+};
+
+/// A source that can list its tensors.
+class TensorCatalog : public TensorSource {
+public:
+  /// The path that it was opened with.
+  virtual const std::string &getPath() const = 0;
+
+  /// These two open no shard. The names come sorted.
+  virtual bool contains(const std::string &name) const = 0;
+  virtual std::vector<std::string> getNames(std::string_view prefix) const = 0;
+
+  /// Fails, naming the tensor, unless it exists and has one of our types.
+  virtual Result<StoredTensor> describe(const std::string &name) const = 0;
 };
 
 /// The tensors of a Hugging Face checkpoint. A shard is opened when one of its
 /// tensors is first asked for, so the shards of other layers may be absent.
-class Checkpoint : public TensorSource {
+class Checkpoint : public TensorCatalog {
 public:
   /// `path` is one `.safetensors` file, or a folder with `model.safetensors`
   /// or `model.safetensors.index.json`.
   static Result<std::unique_ptr<Checkpoint>> open(const std::string &path);
   ~Checkpoint() override;
 
-  /// The path that it was opened with.
-  const std::string &getPath() const;
+  /// A tensor of any type, under the format's name for it.
+  struct RawTensor {
+    std::string_view typeName;
+    Shape shape;
+  };
+  Result<RawTensor> describeRaw(const std::string &name) const;
+  /// The `runs` count bytes.
+  Status readRaw(const std::string &name, const Runs &runs, void *into) const;
 
-  /// These two open no shard. The names come sorted.
-  bool contains(const std::string &name) const;
-  std::vector<std::string> getNames(std::string_view prefix = {}) const;
-
-  /// Fails, naming the tensor, unless it exists and has one of our types.
-  Result<StoredTensor> describe(const std::string &name) const;
-
+  const std::string &getPath() const override;
+  bool contains(const std::string &name) const override;
+  std::vector<std::string> getNames(std::string_view prefix) const override;
+  Result<StoredTensor> describe(const std::string &name) const override;
   Status check(const std::string &name, const Shape &shape) const override;
   Status read(const std::string &name, const Shape &shape, int64_t first,
               int64_t count, DType type, void *into) const override;

@@ -6,6 +6,6 @@ moe_add_library(MoeImport
     Families.cpp
     Import.cpp
     Layers.cpp
-  Settings.cpp
+    Settings.cpp
     Weights.cpp
   LINK MoeDialect MoeRuntimeHost)

@@ -64,14 +64,14 @@ Result<Config> Config::read(const std::string &path) {
 }
 
 /// `value`, or its entry for `layer` if it is a list that has one.
-static const Json &getForLayer(const Json &value, size_t layer) {
-  return value.is_array() && layer < value.size() ? value[layer] : value;
+static const Json &getForLayer(const Json *value, size_t layer) {
+  return value->is_array() && layer < value->size() ? (*value)[layer] : *value;
 }
 
 moert::Status Config::check(const Pin &pin) const {
   if (!has(pin.name))
     return {};
-  const Json &value = getForLayer((*values)[pin.name], layer);
+  const Json &value = getForLayer(&(*values)[pin.name], layer);
   if (value == Json::parse(pin.value))
     return {};
   return fail("unsupported '", pin.name, "' ", describeJson(value), "; ",
@@ -97,7 +97,7 @@ Result<T> Config::get(const Key<T> &key) const {
     auto found = values->find(name);
     if (found == values->end())
       continue;
-    const Json &own = key.isPerLayer ? getForLayer(*found, layer) : *found;
+    const Json &own = key.isPerLayer ? getForLayer(&*found, layer) : *found;
     if (!value || value->is_null())
       value = &own;
     else if (!own.is_null() && own != *value)

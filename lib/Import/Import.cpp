@@ -12,11 +12,10 @@ using moert::DType;
 using moert::Result;
 
 static DType getExpertType(ArrayRef<Weight> weights) {
-  return llvm::find_if(weights,
-                       [](const Weight &weight) {
-                         return weight.role == Role::Projection;
-                       })
-      ->storedType;
+  const Weight *first = llvm::find_if(weights, [](const Weight &weight) {
+    return weight.role == Role::Projection;
+  });
+  return first->isQuantised ? DType::BF16 : first->storedType;
 }
 
 /// The dialect may have limits that the importer does not repeat.
@@ -31,7 +30,7 @@ static moert::Status verifyLayer(ModuleOp module, const Config &config) {
 
 Result<ImportedLayer> moe::importLayer(MLIRContext &context,
                                        const std::string &configPath,
-                                       const moert::Checkpoint *checkpoint,
+                                       const moert::TensorCatalog *checkpoint,
                                        const ImportOptions &options) {
   if (options.dtype == DType::F64)
     return moert::fail("expected activations of bf16, f16 or f32, found f64");

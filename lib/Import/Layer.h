@@ -65,12 +65,13 @@ struct Weight {
   bool isInterleaved = false;
   /// The narrowest type, up to f32, that holds all of its stored values.
   moert::DType storedType = moert::DType::BF16;
+  bool isQuantised = false;
 };
 
 /// Lists the layer's weights, and checks that they account for exactly the
 /// tensors of its block. Without a checkpoint they get the published names.
 moert::Result<std::vector<Weight>>
-findWeights(const Settings &settings, const moert::Checkpoint *checkpoint);
+findWeights(const Settings &settings, const moert::TensorCatalog *checkpoint);
 
 OwningOpRef<ModuleOp> buildModule(Location loc, const Settings &settings,
                                   ArrayRef<Weight> weights,

@@ -181,9 +181,6 @@ Result<Settings> importer::readSettings(const Config &given,
   Settings settings;
   MOE_TRY(findFamily(config, settings));
   const Family &family = *settings.family;
-  if (config.has("quantization_config"))
-    return config.fail("'quantization_config' is set, but quantised weights "
-                       "are not supported; use a bf16, f16 or f32 model");
   MOE_ASSIGN(bool isHashed, chooseLayer(config, settings, layer));
   config.layer = settings.layer;
   for (const Pin &pin : family.pins)

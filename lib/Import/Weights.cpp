@@ -7,11 +7,11 @@
 using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::importer;
-using moert::Checkpoint;
 using moert::DType;
 using moert::Result;
 using moert::Shape;
 using moert::Status;
+using moert::TensorCatalog;
 using Weights = std::vector<Weight>;
 
 static constexpr llvm::StringLiteral kExpertMark = "{e}";
@@ -39,7 +39,7 @@ static Shape getTensorShape(const Weight &weight) {
 
 /// How many of the tensors the checkpoint has, and how many have their shape.
 static std::pair<int64_t, int64_t> countFound(const Weights &weights,
-                                              const Checkpoint *checkpoint) {
+                                              const TensorCatalog *checkpoint) {
   int64_t named = 0, shaped = 0;
   for (const Weight &weight : weights)
     for (const std::string &name : getTensorNames(weight))
@@ -93,8 +93,8 @@ static Weights listMlp(const std::string &symbolPrefix,
 /// error in a damaged checkpoint is about the layout that it was meant to have.
 /// Shapes only break ties, since different layouts can have the same ones.
 template <typename Range, typename List>
-static Weights listBest(const Range &alternatives, const Checkpoint *checkpoint,
-                        List list) {
+static Weights listBest(const Range &alternatives,
+                        const TensorCatalog *checkpoint, List list) {
   Weights best;
   for (const auto &alternative : alternatives)
     if (Weights weights = list(alternative);
@@ -105,7 +105,7 @@ static Weights listBest(const Range &alternatives, const Checkpoint *checkpoint,
 }
 
 static Weights listWeights(const Settings &s, const std::string &block,
-                           const Checkpoint *checkpoint) {
+                           const TensorCatalog *checkpoint) {
   const TensorNames &names = s.family->tensors;
   Weights weights;
   auto add = [&](const char *symbol, Role role, const Shape &shape,
@@ -161,8 +161,7 @@ static std::vector<std::string> listBlocks(const Settings &settings) {
   return blocks;
 }
 
-static Result<DType> findStoredType(const Weight &weight,
-                                    const Checkpoint &checkpoint) {
+static Status readStorage(Weight &weight, const TensorCatalog &checkpoint) {
   std::optional<DType> common;
   for (const std::string &name : getTensorNames(weight)) {
     MOE_ASSIGN(moert::StoredTensor tensor, checkpoint.describe(name));
@@ -173,14 +172,17 @@ static Result<DType> findStoredType(const Weight &weight,
                          ", found ", moert::nameOf(tensor.type));
     bool differs = common && *common != tensor.type;
     common = differs || tensor.type == DType::F64 ? DType::F32 : tensor.type;
+    weight.isQuantised |= tensor.isQuantised;
   }
-  return *common;
+  weight.storedType = *common;
+  weight.isTransposed &= !weight.isQuantised;
+  return {};
 }
 
 /// A tensor left over, such as a bias or a scale, means that the layer computes
 /// something other than what the configuration says.
 static Status checkTensors(const Settings &settings, const Weights &weights,
-                           const Checkpoint &checkpoint) {
+                           const TensorCatalog &checkpoint) {
   llvm::StringSet<> used;
   for (const Weight &weight : weights) {
     Shape shape = getTensorShape(weight);
@@ -201,7 +203,7 @@ static Status checkTensors(const Settings &settings, const Weights &weights,
 }
 
 Result<Weights> importer::findWeights(const Settings &settings,
-                                      const Checkpoint *checkpoint) {
+                                      const TensorCatalog *checkpoint) {
   Weights weights =
       listBest(listBlocks(settings), checkpoint, [&](const std::string &block) {
         return listWeights(settings, block, checkpoint);
@@ -217,9 +219,8 @@ Result<Weights> importer::findWeights(const Settings &settings,
                        ", such as '", weights[0].source, "'");
   // This opens all of the layer's shards, which lets the checks that follow
   // see a tensor that is in two of them.
-  for (Weight &weight : weights) {
-    MOE_ASSIGN(weight.storedType, findStoredType(weight, *checkpoint));
-  }
+  for (Weight &weight : weights)
+    MOE_TRY(readStorage(weight, *checkpoint));
   MOE_TRY(checkTensors(settings, weights, *checkpoint));
   return weights;
 }

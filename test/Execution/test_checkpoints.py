@@ -1,6 +1,5 @@
 """Checkpoints give the output that transformers gives."""
 
-import json
 import subprocess
 
 import pytest
@@ -30,19 +29,10 @@ def on_gpu(*values):
 FEW_RUNS = [("cpu", "f32"), ("simulated", "bf16"), on_gpu("cuda", "bf16"), on_gpu("cuda", "f32")]
 
 
-def is_quantised(folder):
-    config = json.loads((folder / "model/config.json").read_text())
-    return any(
-        level.get("quantization_config") for level in (config, config.get("text_config", {}))
-    )
-
-
 def pytest_generate_tests(metafunc):
     if "external" in metafunc.fixturenames:
         found = sorted(metafunc.config.getoption("--cases").glob("*/case.json"))
-        cases = [
-            pytest.param(p.parent, id=p.parent.name) for p in found if not is_quantised(p.parent)
-        ]
+        cases = [pytest.param(p.parent, id=p.parent.name) for p in found]
         absent = pytest.param(None, marks=pytest.mark.skip("no external cases (see --cases)"))
         metafunc.parametrize("external", cases or [absent])
 

@@ -347,6 +347,12 @@ Status Job::run() {
   MOE_TRY(prepareInputs());
   if (model.hasRandomWeights && team.leads())
     note("using random weights, from seed " + std::to_string(options.seed));
+  if (model.quantisation && team.leads())
+    note(std::string("quantised weights are expanded to ") +
+         moert::nameOf(model.inputs[0].type) +
+         (model.quantisation->quantisesActivations
+              ? ", and activations are not quantised"
+              : ""));
 
   report.dtype = model.inputs[0].type;
   report.emulated = options.emulate;

@@ -17,6 +17,18 @@ using moert::Checkpoint;
 using moert::fail;
 namespace fs = llvm::sys::fs;
 
+/// Decodes the weights if `config` says that they are quantised.
+static Result<std::unique_ptr<moert::TensorCatalog>>
+applyConfig(const std::string &config, std::unique_ptr<Checkpoint> checkpoint,
+            Model &model) {
+  if (fs::exists(config)) {
+    MOE_ASSIGN(model.quantisation, moert::Quantisation::read(config));
+  }
+  if (checkpoint && model.quantisation)
+    return decodeCheckpoint(std::move(checkpoint), *model.quantisation);
+  return std::unique_ptr<moert::TensorCatalog>(std::move(checkpoint));
+}
+
 static Status parseLayer(MLIRContext &context, llvm::SourceMgr &sources,
                          const Options &options, Model &model) {
   if (options.layer)
@@ -29,7 +41,9 @@ static Status parseLayer(MLIRContext &context, llvm::SourceMgr &sources,
   if (!model.module)
     return fail(options.model, " is not valid IR");
   if (!options.weights.empty()) {
-    MOE_ASSIGN(model.weights, Checkpoint::open(options.weights));
+    MOE_ASSIGN(auto checkpoint, Checkpoint::open(options.weights));
+    MOE_ASSIGN(model.weights, applyConfig(options.weights + "/config.json",
+                                          std::move(checkpoint), model));
   }
   return {};
 }
@@ -56,11 +70,12 @@ static Status importLayer(MLIRContext &context, const Options &options,
     return fail(options.model, " is not a model: expected a checkpoint's "
                                "folder, a config.json or a .mlir file");
   }
+  MOE_ASSIGN(auto weights, applyConfig(config, std::move(checkpoint), model));
   MOE_ASSIGN(moe::ImportedLayer layer,
-             moe::importLayer(context, config, checkpoint.get(),
+             moe::importLayer(context, config, weights.get(),
                               {options.layer, options.dtype}));
   model.module = std::move(layer.module);
-  model.weights = std::move(checkpoint);
+  model.weights = std::move(weights);
   return {};
 }
 

@@ -5,6 +5,7 @@
 
 #include "MoeRuntime/Manifest.h"
 #include "MoeRuntime/Placement.h"
+#include "MoeRuntime/Quantisation.h"
 #include "Options.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "llvm/Support/SourceMgr.h"
@@ -21,6 +22,7 @@ struct Model {
   mlir::OwningOpRef<mlir::ModuleOp> module;
   std::unique_ptr<moert::TensorSource> weights;
   bool hasRandomWeights = false;
+  std::optional<moert::Quantisation> quantisation;
   std::vector<moert::Manifest::Tokens> inputs;
   std::vector<IdRange> idRanges;
   std::vector<moert::Manifest::Tokens> outputs;

@@ -31,7 +31,7 @@ struct ImportedLayer {
 /// `checkpoint` the layer comes from the configuration alone.
 moert::Result<ImportedLayer> importLayer(MLIRContext &context,
                                          const std::string &configPath,
-                                         const moert::Checkpoint *checkpoint,
+                                         const moert::TensorCatalog *checkpoint,
                                          const ImportOptions &options);
 
 } // namespace mlir::moe

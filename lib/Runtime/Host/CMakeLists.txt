@@ -7,6 +7,10 @@ add_library(MoeRuntimeHost STATIC
   Npy.cpp
   OutputFile.cpp
   Placement.cpp
+  Quantised/DecodedCheckpoint.cpp
+  Quantised/Formats.cpp
+  Quantised/Matrix.cpp
+  Quantised/Quantisation.cpp
   RandomSource.cpp
   Safetensors.cpp
   Shape.cpp
@@ -16,4 +20,5 @@ target_include_directories(MoeRuntimeHost PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(MoeRuntimeHost PUBLIC nlohmann_json::nlohmann_json Threads::Threads)
 
 # Gigabytes pass through these loops, and GCC vectorises them only at -O3.
-set_source_files_properties(DType.cpp RandomSource.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(DType.cpp Quantised/Matrix.cpp RandomSource.cpp
+  PROPERTIES COMPILE_OPTIONS -O3)

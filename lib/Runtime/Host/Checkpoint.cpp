@@ -27,6 +27,8 @@ public:
 
   Status addFile(const std::string &filePath);
   Status addIndex(const fs::path &indexPath);
+  Result<Location> findRaw(const std::string &name);
+  /// These take only tensors of our types.
   Result<Location> find(const std::string &name);
   Result<Location> find(const std::string &name, const Shape &shape);
 
@@ -84,7 +86,7 @@ Status Checkpoint::Shards::addIndex(const fs::path &indexPath) {
 }
 
 Result<Checkpoint::Shards::Location>
-Checkpoint::Shards::find(const std::string &name) {
+Checkpoint::Shards::findRaw(const std::string &name) {
   auto found = fileOfTensor.find(name);
   if (found == fileOfTensor.end())
     return fail("'", path, "' has no tensor '", name, "'");
@@ -93,29 +95,28 @@ Checkpoint::Shards::find(const std::string &name) {
   if (!file.ok())
     return fail(file.error().message, " (the shard of tensor '", name, "')");
   auto stored = (*file)->getEntries().find(name);
-  bool isTable = stored != (*file)->getEntries().end() && stored->second.type &&
-                 isInteger(*stored->second.type);
-  MOE_ASSIGN(const SafetensorsFile::Entry *entry, (*file)->find(name, isTable));
+  if (stored == (*file)->getEntries().end())
+    return (*file)->find(name, /*ofIntegers=*/false).error();
   for (const auto &[otherPath, other] : openFiles)
     if (&other != *file && other.getEntries().count(name))
       return fail("tensor '", name, "' is in both '", found->second, "' and '",
                   otherPath, "'");
-  return Location{*file, entry};
+  return Location{*file, &stored->second};
 }
 
-/// Dimensions of size 1 change no element's position.
-static Shape squeeze(Shape shape) {
-  shape.erase(std::remove(shape.begin(), shape.end(), 1), shape.end());
-  return shape;
+Result<Checkpoint::Shards::Location>
+Checkpoint::Shards::find(const std::string &name) {
+  MOE_ASSIGN(Location location, findRaw(name));
+  std::optional<DType> type = location.entry->type;
+  MOE_TRY(location.file->find(name, type && isInteger(*type)));
+  return location;
 }
 
 Result<Checkpoint::Shards::Location>
 Checkpoint::Shards::find(const std::string &name, const Shape &shape) {
   MOE_ASSIGN(Location location, find(name));
-  if (squeeze(location.entry->shape) != squeeze(shape))
-    return fail(location.file->getPath(), ": expected tensor '", name,
-                "' to have shape ", formatShape(shape), ", found ",
-                formatShape(location.entry->shape));
+  MOE_TRY(
+      checkShape(location.file->getPath(), name, shape, location.entry->shape));
   return location;
 }
 
@@ -197,6 +198,28 @@ std::vector<std::string> Checkpoint::getNames(std::string_view prefix) const {
 Result<StoredTensor> Checkpoint::describe(const std::string &name) const {
   MOE_ASSIGN(Shards::Location location, shards->find(name));
   return StoredTensor{*location.entry->type, location.entry->shape};
+}
+
+Result<Checkpoint::RawTensor>
+Checkpoint::describeRaw(const std::string &name) const {
+  MOE_ASSIGN(Shards::Location location, shards->findRaw(name));
+  return RawTensor{location.entry->typeName, location.entry->shape};
+}
+
+Status Checkpoint::readRaw(const std::string &name, const Runs &runs,
+                           void *into) const {
+  if (runs.stride == runs.count && runs.numRuns > 1)
+    return readRaw(name, {runs.first, runs.count * runs.numRuns, 1, 0}, into);
+  MOE_ASSIGN(Shards::Location location, shards->findRaw(name));
+  const SafetensorsFile::Entry &entry = *location.entry;
+  for (int64_t run = 0; run < runs.numRuns; ++run) {
+    int64_t first = runs.first + run * runs.stride;
+    MOE_TRY(checkRange(name, {entry.end - entry.begin}, first, runs.count));
+    MOE_TRY(
+        location.file->readBytes(entry, first, runs.count,
+                                 static_cast<char *>(into) + run * runs.count));
+  }
+  return {};
 }
 
 Status Checkpoint::check(const std::string &name, const Shape &shape) const {

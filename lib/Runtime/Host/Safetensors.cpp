@@ -209,7 +209,7 @@ Status moert::writeSafetensors(const std::string &path,
     header["__metadata__"] = metadata;
   std::vector<std::string_view> parts(2);
   int64_t offset = 0;
-  for (auto [name, tensor] : tensors) {
+  for (const auto &[name, tensor] : tensors) {
     for (const StoredType &type : kStoredTypes)
       if (type.type == tensor->type)
         header[name]["dtype"] = type.name;

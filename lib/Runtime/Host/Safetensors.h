@@ -37,6 +37,11 @@ public:
   Status read(const Entry &entry, int64_t first, int64_t count, DType type,
               void *into) const;
 
+  Status readBytes(const Entry &entry, int64_t first, int64_t count,
+                   void *into) const {
+    return file.read(dataOffset + entry.begin + first, count, into);
+  }
+
   Result<HostTensor> readWhole(const std::string &name, bool ofIntegers) const;
 
 private:

@@ -49,3 +49,17 @@ Status moert::checkRange(const std::string &name, const Shape &shape,
                 " of tensor '", name, "' with shape ", formatShape(shape));
   return {};
 }
+
+/// Dimensions of size 1 change no element's position.
+static Shape squeeze(Shape shape) {
+  shape.erase(std::remove(shape.begin(), shape.end(), 1), shape.end());
+  return shape;
+}
+
+Status moert::checkShape(const std::string &path, const std::string &name,
+                         const Shape &expected, const Shape &found) {
+  if (squeeze(expected) == squeeze(found))
+    return {};
+  return fail(path, ": expected tensor '", name, "' to have shape ",
+              formatShape(expected), ", found ", formatShape(found));
+}

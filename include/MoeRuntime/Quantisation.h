@@ -1,0 +1,38 @@
+//===- Quantisation.h - Quantised checkpoints -------------------*- C++ -*-===//
+
+#ifndef MOERUNTIME_QUANTISATION_H
+#define MOERUNTIME_QUANTISATION_H
+
+#include "MoeRuntime/Checkpoint.h"
+
+namespace moert {
+
+/// What a model's `quantization_config` says about its weights.
+struct Quantisation {
+  enum class Method { Fp8, Int8, PackedInt4, Gptq, Awq, Mxfp4 };
+  /// A block that spans its whole dimension.
+  static constexpr int64_t kWhole = int64_t{1} << 40;
+
+  /// Nothing if the model is not quantised. Refuses other schemes by name.
+  static Result<std::optional<Quantisation>>
+  read(const std::string &configPath);
+
+  Method method;
+  /// The values of a matrix that share a scale.
+  int64_t blockRows = 1;
+  int64_t blockDepth = kWhole;
+  bool hasZeroPoints = false;
+  /// What a stored zero point lacks.
+  int zeroPointOffset = 0;
+  bool quantisesActivations = false;
+};
+
+/// Shows each quantised projection as the one float tensor that it stands for,
+/// and all other tensors as they are.
+std::unique_ptr<TensorCatalog>
+decodeCheckpoint(std::unique_ptr<Checkpoint> checkpoint,
+                 const Quantisation &quantisation);
+
+} // namespace moert
+
+#endif // MOERUNTIME_QUANTISATION_H

@@ -1,0 +1,156 @@
+//===- DecodedCheckpoint.cpp - Quantised tensors as floats ----------------===//
+
+#include "../Shape.h"
+#include "Formats.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <set>
+
+using namespace moert;
+using namespace moert::quantised;
+
+namespace {
+class DecodedCheckpoint : public TensorCatalog {
+public:
+  DecodedCheckpoint(std::unique_ptr<Checkpoint> stored,
+                    const Quantisation &quantisation);
+
+  const std::string &getPath() const override { return stored->getPath(); }
+  bool contains(const std::string &name) const override {
+    return names.count(name) != 0;
+  }
+  std::vector<std::string> getNames(std::string_view prefix) const override;
+  Result<StoredTensor> describe(const std::string &name) const override;
+  Status check(const std::string &name, const Shape &shape) const override;
+  Status read(const std::string &name, const Shape &shape, int64_t first,
+              int64_t count, DType type, void *into) const override {
+    return readRuns(name, shape, {first, count, 1, count}, type, into);
+  }
+  Status readRuns(const std::string &name, const Shape &shape, const Runs &runs,
+                  DType type, void *into) const override;
+
+private:
+  Result<const Matrix *> openOnce(const std::string &name) const;
+  Status decode(const Matrix &matrix, const Runs &runs, DType type,
+                char *into) const;
+
+  std::unique_ptr<Checkpoint> stored;
+  Quantisation quantisation;
+  std::set<std::string> names;
+  std::map<std::string, Parts> partsOf;
+  mutable std::mutex mutex;
+  mutable std::map<std::string, Matrix> opened;
+};
+} // namespace
+
+DecodedCheckpoint::DecodedCheckpoint(std::unique_ptr<Checkpoint> checkpoint,
+                                     const Quantisation &quantisation)
+    : stored(std::move(checkpoint)), quantisation(quantisation) {
+  for (std::string &name : stored->getNames(""))
+    names.insert(names.end(), std::move(name));
+  for (const Parts &parts : findMatrices(*stored, quantisation)) {
+    for (const std::string *name :
+         {&parts.codes, &parts.scales, &parts.zeros, &parts.groups,
+          &parts.shape, &parts.inputScale})
+      names.erase(*name);
+    names.insert(parts.decoded);
+    partsOf.emplace(parts.decoded, parts);
+  }
+}
+
+std::vector<std::string>
+DecodedCheckpoint::getNames(std::string_view prefix) const {
+  auto first = names.lower_bound(std::string(prefix));
+  return {first, std::find_if(first, names.end(), [&](const std::string &name) {
+            return name.compare(0, prefix.size(), prefix) != 0;
+          })};
+}
+
+Result<const Matrix *>
+DecodedCheckpoint::openOnce(const std::string &name) const {
+  std::lock_guard<std::mutex> lock(mutex);
+  if (auto found = opened.find(name); found != opened.end())
+    return &found->second;
+  MOE_ASSIGN(Matrix matrix,
+             openMatrix(*stored, quantisation, partsOf.at(name)));
+  return &opened.emplace(name, std::move(matrix)).first->second;
+}
+
+Result<StoredTensor>
+DecodedCheckpoint::describe(const std::string &name) const {
+  if (!partsOf.count(name))
+    return stored->describe(name);
+  MOE_ASSIGN(const Matrix *matrix, openOnce(name));
+  return StoredTensor{DType::F32, matrix->shape, /*isQuantised=*/true};
+}
+
+Status DecodedCheckpoint::check(const std::string &name,
+                                const Shape &shape) const {
+  if (!partsOf.count(name))
+    return stored->check(name, shape);
+  MOE_ASSIGN(const Matrix *matrix, openOnce(name));
+  return checkShape(getPath(), name, shape, matrix->shape);
+}
+
+/// The runs must take the same columns of evenly spaced rows.
+Status DecodedCheckpoint::decode(const Matrix &matrix, const Runs &runs,
+                                 DType type, char *into) const {
+  constexpr int64_t kValuesAtOnce = int64_t{1} << 20;
+  int64_t depth = matrix.shape.back();
+  int64_t step = std::max<int64_t>(runs.stride / depth, 1);
+  int64_t batch = std::max<int64_t>(kValuesAtOnce / (step * runs.count), 1);
+  std::vector<float> values;
+  for (int64_t done = 0; done < runs.numRuns; done += batch) {
+    int64_t count = std::min(batch, runs.numRuns - done);
+    MOE_TRY(matrix.decode(
+        *stored, {runs.first / depth + done * step, (count - 1) * step + 1},
+        {runs.first % depth, runs.count}, values));
+    for (int64_t run = 0; run < count; ++run)
+      convert(&values[run * step * runs.count], DType::F32,
+              into + (done + run) * runs.count * sizeOf(type), type,
+              runs.count);
+  }
+  return {};
+}
+
+Status DecodedCheckpoint::readRuns(const std::string &name, const Shape &shape,
+                                   const Runs &runs, DType type,
+                                   void *into) const {
+  if (!partsOf.count(name))
+    return stored->readRuns(name, shape, runs, type, into);
+  MOE_TRY(check(name, shape));
+  if (isInteger(type))
+    return fail(getPath(), ": expected tensor '", name, "' to hold integers");
+  if (runs.count == 0 || runs.numRuns == 0)
+    return {};
+  MOE_TRY(checkRange(name, shape, runs.first,
+                     (runs.numRuns - 1) * runs.stride + runs.count));
+  MOE_ASSIGN(const Matrix *matrix, openOnce(name));
+  int64_t depth = matrix->shape.back();
+  auto *bytes = static_cast<char *>(into);
+  if (runs.stride > 0 && runs.stride % depth == 0 &&
+      runs.first % depth + runs.count <= depth)
+    return decode(*matrix, runs, type, bytes);
+
+  // Any other run is the end of a row, whole rows, and the start of a row.
+  for (int64_t run = 0; run < runs.numRuns; ++run) {
+    int64_t first = runs.first + run * runs.stride;
+    for (int64_t end = first + runs.count; first < end;) {
+      int64_t count = std::min(depth - first % depth, end - first);
+      int64_t numRows = count == depth ? (end - first) / depth : 1;
+      MOE_TRY(decode(*matrix, {first, count, numRows, depth}, type, bytes));
+      first += count * numRows;
+      bytes += count * numRows * sizeOf(type);
+    }
+  }
+  return {};
+}
+
+std::unique_ptr<TensorCatalog>
+moert::decodeCheckpoint(std::unique_ptr<Checkpoint> checkpoint,
+                        const Quantisation &quantisation) {
+  return std::make_unique<DecodedCheckpoint>(std::move(checkpoint),
+                                             quantisation);
+}

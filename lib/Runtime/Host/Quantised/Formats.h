@@ -1,0 +1,32 @@
+//===- Formats.h - The tensors of each quantised format ---------*- C++ -*-===//
+
+#ifndef MOERUNTIME_HOST_QUANTISED_FORMATS_H
+#define MOERUNTIME_HOST_QUANTISED_FORMATS_H
+
+#include "Matrix.h"
+#include "MoeRuntime/Quantisation.h"
+
+namespace moert::quantised {
+
+/// The names of the tensors that stand for one matrix; empty if it lacks one.
+struct Parts {
+  std::string decoded;
+  std::string codes;
+  std::string scales;
+  std::string zeros;
+  std::string groups;
+  std::string shape;
+  std::string inputScale;
+};
+
+/// Goes by names alone, since any projection may have been left as it was.
+std::vector<Parts> findMatrices(const Checkpoint &checkpoint,
+                                const Quantisation &quantisation);
+
+/// Checks the parts against each other and the configuration.
+Result<Matrix> openMatrix(const Checkpoint &checkpoint,
+                          const Quantisation &quantisation, const Parts &parts);
+
+} // namespace moert::quantised
+
+#endif // MOERUNTIME_HOST_QUANTISED_FORMATS_H

@@ -1,0 +1,65 @@
+//===- Matrix.h - The values of a quantised matrix --------------*- C++ -*-===//
+
+#ifndef MOERUNTIME_HOST_QUANTISED_MATRIX_H
+#define MOERUNTIME_HOST_QUANTISED_MATRIX_H
+
+#include "MoeRuntime/Checkpoint.h"
+
+namespace moert::quantised {
+
+struct Range {
+  int64_t first;
+  int64_t count;
+};
+
+/// What the bits of a stored number mean.
+enum class Code { Float, E4M3, E8M0, Int8, UInt4, E2M1 };
+
+/// How a tensor holds a grid of numbers, with the matrix's rows as its own.
+struct Storage {
+  /// Which neighbours share an element, four bits each, lowest first.
+  enum Packing { Unpacked, OfRows, OfColumns };
+
+  Code code;
+  Packing packing = Unpacked;
+  bool isTransposed = false;
+  /// The even neighbours fill the low half of an element, as in AWQ.
+  bool isShuffled = false;
+};
+
+/// A grid of codes, scales or zero points.
+struct Plane {
+  std::string tensor;
+  Storage storage;
+  /// The tensor's elements along its two dimensions, and their size.
+  Shape shape;
+  int64_t elementBytes;
+
+  /// The numbers in one element.
+  int64_t getPack() const {
+    return storage.packing == Storage::Unpacked ? 1 : 2 * elementBytes;
+  }
+  /// Gives them row after row.
+  Status read(const Checkpoint &checkpoint, Range rows, Range columns,
+              std::vector<float> &values) const;
+};
+
+/// W[n, j] = (codes[n, j] - zeros[b, g] - offset) * scales[b, g], for the block
+/// of rows b = n / blockRows and the group g = groups[j].
+struct Matrix {
+  /// Dimensions before the last count rows.
+  Shape shape;
+  Plane codes;
+  Plane scales;
+  std::optional<Plane> zeros;
+  float offset;
+  int64_t blockRows;
+  std::vector<int32_t> groups;
+
+  Status decode(const Checkpoint &checkpoint, Range rows, Range columns,
+                std::vector<float> &values) const;
+};
+
+} // namespace moert::quantised
+
+#endif // MOERUNTIME_HOST_QUANTISED_MATRIX_H
