@@ -106,12 +106,13 @@ static int answer(T *into, T value) {
 
 extern "C" {
 
+// NOLINTBEGIN(readability-identifier-naming): the names are NVIDIA's.
+
 // Checks each definition below against what the runtime calls.
 #define MOE_DECLARE(name, symbol, ...) int symbol(__VA_ARGS__);
 MOE_CUDA_FUNCTIONS(MOE_DECLARE)
 #undef MOE_DECLARE
 
-// NOLINTBEGIN(readability-identifier-naming): the names are NVIDIA's.
 int cuGetErrorString(int, const char **text) {
   return answer<const char *>(text, "refused by the simulator");
 }
