@@ -22,6 +22,7 @@ def pytest_addoption(parser):
         default=ROOT.parent / "shared/cases",
         help="optional external cases, laid out like test/Fixtures",
     )
+    parser.addoption("--random-layers", type=int, default=24, help="how many layers to draw")
     parser.addoption(
         "--require-gpu", action="store_true", help="fail GPU tests that would be skipped"
     )

@@ -1,0 +1,52 @@
+"""Layers, shardings and batches that are drawn from a seed agree with the reference."""
+
+import json
+import random
+
+from harness import FIXTURE_NAMES, FIXTURES
+from sharded import DISPATCHERS, case, plan
+
+WIDTH_KEYS = ["hidden_size", "intermediate_size", "moe_intermediate_size", "moe_latent_size"]
+SHARED_KEYS = ["shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"]
+EXPERTS_KEYS = ["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"]
+
+
+def pytest_generate_tests(metafunc):
+    backends = ["cpu", "emulated", "emulated-plain", "simulated"]
+    seeds = range(metafunc.config.getoption("--random-layers"))
+    cases = [case(name, seed) for seed in seeds for name in (backends[seed % 4], "cuda")]
+    metafunc.parametrize(("backend", "seed"), cases)
+
+
+def draw_config(draw, folder):
+    """A fixture's model with other sizes, most of which tensor cores can take."""
+    config = json.loads((folder / "model/config.json").read_text())
+    text = config.get("text_config") or config
+
+    def change(keys, make):
+        text.update({key: make(text[key]) for key in keys if isinstance(text.get(key), int)})
+
+    unit = draw.choice([1, 8, 8, 8])
+    hidden, width = (unit * draw.randint(16 // unit, 200 // unit) for _ in range(2))
+    shared = draw.choice([width, 2 * width, width + unit])
+    factor = draw.choice([1, 1, 2, 5])
+    change(WIDTH_KEYS, lambda _: width)
+    change(["hidden_size"], lambda _: hidden)
+    change(SHARED_KEYS, lambda _: shared)
+    change(EXPERTS_KEYS, lambda count: count * factor)
+    return config
+
+
+def test_random_layer(run, tmp_path, seed):
+    draw = random.Random(seed)
+    folder = FIXTURES / draw.choice(FIXTURE_NAMES)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(draw_config(draw, folder)))
+    options = ["--layer", json.loads((folder / "case.json").read_text())["layer"], "--seed", seed]
+    if draw.random() < 0.6:
+        tp, ep = draw.choice([(2, 1), (3, 1), (1, 2), (1, 3), (2, 2)])
+        options += plan(tp, ep, draw.choice(DISPATCHERS))
+    if draw.random() < 0.3:
+        options += ["--chunk-tokens", draw.randint(3, 40)]
+    counts = [draw.randint(0, 3), draw.randint(20, 90)]
+    run.check(path, counts, *options, dtype=draw.choice(["bf16", "bf16", "f16", "f32"]))
