@@ -37,17 +37,23 @@ static Shape getTensorShape(const Weight &weight) {
   return shape;
 }
 
-/// How many of the tensors the checkpoint has, and how many have their shape.
-static std::pair<int64_t, int64_t> countFound(const Weights &weights,
-                                              const TensorCatalog *checkpoint) {
-  int64_t named = 0, shaped = 0;
+static int64_t countFound(const Weights &weights,
+                          const TensorCatalog *checkpoint) {
+  int64_t count = 0;
   for (const Weight &weight : weights)
     for (const std::string &name : getTensorNames(weight))
-      if (checkpoint && checkpoint->contains(name)) {
-        ++named;
-        shaped += checkpoint->check(name, getTensorShape(weight)).ok();
-      }
-  return {named, shaped};
+      count += checkpoint && checkpoint->contains(name);
+  return count;
+}
+
+/// Unlike `countFound`, this opens shards.
+static int64_t countFitting(const Weights &weights,
+                            const TensorCatalog &checkpoint) {
+  int64_t count = 0;
+  for (const Weight &weight : weights)
+    for (const std::string &name : getTensorNames(weight))
+      count += checkpoint.check(name, getTensorShape(weight)).ok();
+  return count;
 }
 
 /// Adds a projection, and after it any bias.
@@ -96,11 +102,17 @@ template <typename Range, typename List>
 static Weights listBest(const Range &alternatives,
                         const TensorCatalog *checkpoint, List list) {
   Weights best;
-  for (const auto &alternative : alternatives)
-    if (Weights weights = list(alternative);
-        best.empty() ||
-        countFound(weights, checkpoint) > countFound(best, checkpoint))
+  int64_t mostFound = -1;
+  for (const auto &alternative : alternatives) {
+    Weights weights = list(alternative);
+    int64_t found = countFound(weights, checkpoint);
+    if (found > mostFound || (found == mostFound && found > 0 &&
+                              countFitting(weights, *checkpoint) >
+                                  countFitting(best, *checkpoint))) {
       best = std::move(weights);
+      mostFound = found;
+    }
+  }
   return best;
 }
 
@@ -213,7 +225,7 @@ Result<Weights> importer::findWeights(const Settings &settings,
       weight.storedType = settings.dtype.value_or(DType::BF16);
     return weights;
   }
-  if (countFound(weights, checkpoint).first == 0)
+  if (countFound(weights, checkpoint) == 0)
     return moert::fail("'", checkpoint->getPath(),
                        "' has no MoE tensors for layer ", settings.layer,
                        ", such as '", weights[0].source, "'");
