@@ -1,6 +1,7 @@
 //===- CpuDevice.cpp - Running on the host's cores ------------------------===//
 
 #include "MoeRuntime/Executor.h"
+#include "MoeRuntime/Rounding.h"
 #include "MoeRuntime/ThreadPool.h"
 #include "Runtime/CpuCeilings.h"
 #include "Runtime/GroupCommunicator.h"
@@ -100,8 +101,8 @@ private:
 Result<Buffer> CpuDevice::allocate(size_t bytes, const std::string &purpose) {
   constexpr size_t kAlignment = 256;
   auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  size_t used = (bytes + kAlignment - 1) / kAlignment * kAlignment;
-  size_t usable = (used + page - 1) / page * page;
+  size_t used = roundUp(bytes, kAlignment);
+  size_t usable = roundUp(used, page);
 
   // The kernel grants mappings that it cannot back, and kills the process
   // later.

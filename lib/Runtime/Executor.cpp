@@ -2,6 +2,8 @@
 
 #include "MoeRuntime/Executor.h"
 
+#include "MoeRuntime/Rounding.h"
+
 #include <algorithm>
 #include <numeric>
 
@@ -218,7 +220,7 @@ Status Executor::forward(const ForwardArguments &arguments) {
       MOE_TRY(communicator->beginRound(group));
       int64_t size = communicator->getSize();
       int64_t places =
-          manifest.mesh.splitsTokens ? group : (group + size - 1) / size;
+          manifest.mesh.splitsTokens ? group : divideUp<int64_t>(group, size);
       traffic.bytes +=
           (size - 1) * places * manifest.findVariant(group)->window.idBytes;
     }

@@ -2,14 +2,13 @@
 
 #include "Runtime/Packer.h"
 
+#include "MoeRuntime/Rounding.h"
 #include "MoeRuntime/ThreadPool.h"
 
 #include <algorithm>
 #include <atomic>
 
 using namespace moert;
-
-static int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /// Where a checkpoint keeps one projection of one expert.
 struct Packer::Stored {
@@ -48,8 +47,7 @@ Packer::Packer(const WeightRecipe &recipe, const Manifest::Mesh &mesh, int rank)
   layout = recipe.layout.value_or(WeightRecipe::Layout{1, depth, 1});
   rowsOfEach = layout.rows / numProjections;
   panelsPerSlot = divideUp(numRows, rowsOfEach);
-  panelBytes = divideUp(depth, layout.depth) * layout.depth * layout.rows *
-               sizeOf(recipe.type);
+  panelBytes = roundUp(depth, layout.depth) * layout.rows * sizeOf(recipe.type);
 }
 
 std::vector<Packer::Filling> Packer::listOwnSlots() const {
@@ -129,7 +127,7 @@ template <typename Element>
 void Packer::place(const Rows &rows, int64_t count, int64_t projection,
                    std::byte *panels) const {
   // A strip of K at a time keeps a transposition within the cache.
-  const int64_t strip = divideUp(64, layout.depth) * layout.depth;
+  const int64_t strip = roundUp<int64_t>(64, layout.depth);
   const int64_t run = layout.interleave;
   for (int64_t first = 0; first < depthSpan.count; first += strip) {
     int64_t end = std::min(first + strip, depthSpan.count);

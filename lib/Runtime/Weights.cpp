@@ -2,14 +2,14 @@
 
 #include "MoeRuntime/Weights.h"
 
+#include "MoeRuntime/Rounding.h"
 #include "Runtime/Packer.h"
 
 using namespace moert;
 
 static size_t getAlignedBytes(const WeightRecipe &recipe) {
   constexpr size_t kAlignment = 1024;
-  return (Packer(recipe, {}, 0).getBytes() + kAlignment - 1) / kAlignment *
-         kAlignment;
+  return roundUp(Packer(recipe, {}, 0).getBytes(), kAlignment);
 }
 
 size_t moert::getWeightBytes(const std::vector<WeightRecipe> &recipes) {

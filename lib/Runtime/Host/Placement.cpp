@@ -3,6 +3,7 @@
 #include "MoeRuntime/Placement.h"
 
 #include "MoeRuntime/Json.h"
+#include "MoeRuntime/Rounding.h"
 
 #include <numeric>
 
@@ -41,7 +42,7 @@ Status Placement::check() const {
 std::vector<double> Placement::getRankLoads(const std::vector<int64_t> &loads,
                                             int64_t ranks) const {
   std::vector<double> result(ranks);
-  int64_t slotsPerRank = (getNumSlots() + ranks - 1) / ranks;
+  int64_t slotsPerRank = divideUp(getNumSlots(), ranks);
   for (int64_t slot = 0; slot < getNumSlots(); ++slot)
     if (int64_t expert = slots[slot]; expert >= 0)
       result[slot / slotsPerRank] +=

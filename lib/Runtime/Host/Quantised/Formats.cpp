@@ -3,6 +3,7 @@
 #include "Formats.h"
 
 #include "../Shape.h"
+#include "MoeRuntime/Rounding.h"
 #include "MoeRuntime/TensorFile.h"
 
 #include <algorithm>
@@ -99,8 +100,6 @@ std::vector<Parts> quantised::findMatrices(const Checkpoint &checkpoint,
   }
   return found;
 }
-
-static int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 namespace {
 class Opener {
