@@ -199,8 +199,8 @@ typedef struct moe_forward_args {
 
 /// On a GPU, enqueues one forward on `args->stream` and allocates no buffers.
 /// A forward that is not capturable waits for the stream, and is refused during
-/// a capture. Buffers must outlive the enqueued work. Arguments that come again
-/// run as a CUDA graph, which the instance keeps. On a CPU, returns when the
+/// a capture. Buffers must outlive the enqueued work. The instance keeps CUDA
+/// graphs of its forwards, to launch later ones. On a CPU, returns when the
 /// forward has finished.
 ///
 /// Every rank must call it, even with no tokens of its own, and two forwards of

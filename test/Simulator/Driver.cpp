@@ -373,6 +373,15 @@ int cuGraphInstantiateWithFlags(Handle *executable, Handle graph, uint64_t) {
   ++numExecutables;
   return answer<Handle>(executable, new Graph(*static_cast<Graph *>(graph)));
 }
+int cuGraphExecKernelNodeSetParams_v2(Handle, Handle handle,
+                                      const KernelNode *kernel) {
+  Launch &old = static_cast<Node *>(handle)->launch;
+  std::optional<Launch> launch = prepare(*kernel);
+  if (!launch)
+    return kInvalidValue;
+  launch->isEarly = old.isEarly;
+  return answer(&old, *launch);
+}
 int cuGraphLaunch(Handle executable, Handle) {
   ++numGraphLaunches;
   for (const Work &work : *static_cast<Graph *>(executable))

@@ -46,6 +46,17 @@ GraphCache::Key GraphCache::makeKey(const moe_forward_args &args) {
   return key;
 }
 
+/// Has no addresses, and the most tokens that take the same kernels.
+GraphCache::Key GraphCache::makeSharedKey(const moe_forward_args &args) const {
+  int64_t lastRound =
+      (args.tokens - 1) % manifest.variants.back().maxTokens + 1;
+  moe_forward_args shared{};
+  shared.stream = args.stream;
+  shared.tokens =
+      args.tokens - lastRound + manifest.findVariant(lastRound)->maxTokens;
+  return makeKey(shared);
+}
+
 /// Returns whether the key should now get a graph.
 bool GraphCache::noteMiss(const Key &key) {
   if (seen.size() == kMaxSeen)
@@ -54,39 +65,45 @@ bool GraphCache::noteMiss(const Key &key) {
   return !isNew && credit >= kCallsPerBuild;
 }
 
-GraphCache::Entry &GraphCache::build(const Key &key,
-                                     const ForwardArguments &arguments) {
+/// Null unless the key has earned a graph.
+GraphCache::Entry *GraphCache::findOrAdd(const Key &key) {
+  if (auto found = entries.find(key); found != entries.end())
+    return &found->second;
+  if (!noteMiss(key))
+    return nullptr;
   credit -= kCallsPerBuild;
-  RelaxedCaptureMode relaxed(driver);
   if (entries.size() == kMaxGraphs)
     entries.erase(std::min_element(
         entries.begin(), entries.end(), [](const auto &a, const auto &b) {
           return a.second.lastCall < b.second.lastCall;
         }));
   Entry &entry = entries[key];
-  cuda::KernelChain chain(driver);
-  if (cuda::recordForward(executor, arguments, chain).ok())
-    chain.instantiate(entry.executable);
-  return entry;
+  entry.chain.emplace(driver);
+  return &entry;
 }
 
 bool GraphCache::tryLaunch(const moe_forward_args &args,
                            const ForwardArguments &arguments) {
-  if (args.tokens == 0 || !driver.addEdges)
+  if (args.tokens == 0 || !driver.addEdges || driver.isCapturing(args.stream))
     return false;
   credit = std::min(credit + 1, kMaxCredit);
-  Key key = makeKey(args);
-  auto found = entries.find(key);
-  bool isMiss = found == entries.end();
-  if ((isMiss && !noteMiss(key)) || driver.isCapturing(args.stream))
+  // Making, changing and dropping a graph may allocate or free.
+  RelaxedCaptureMode relaxed(driver);
+  Entry *own = findOrAdd(makeKey(args));
+  Entry *entry = own ? own : findOrAdd(makeSharedKey(args));
+  if (!entry)
     return false;
-  Entry &entry = isMiss ? build(key, arguments) : found->second;
-  entry.lastCall = ++numCalls;
-  if (!entry.executable)
+  entry->lastCall = ++numCalls;
+  std::optional<cuda::KernelChain> &chain = entry->chain;
+  if (!chain)
     return false;
-  // A graph's first launch uploads it, and may allocate for that.
-  std::optional<RelaxedCaptureMode> relaxed;
-  if (isMiss)
-    relaxed.emplace(driver);
-  return driver.launchGraph(entry.executable.get(), args.stream) == 0;
+  bool isReady = own && entry->isFilled;
+  if (!isReady) {
+    chain->rewind();
+    isReady = entry->isFilled =
+        cuda::recordForward(executor, arguments, *chain).ok();
+  }
+  if (!isReady || chain->launch(args.stream) != 0)
+    chain.reset();
+  return chain.has_value();
 }

@@ -1,6 +1,8 @@
 //===- GraphCache.h - CUDA graphs of forwards that come again ---*- C++ -*-===//
 //
-// Launching a graph costs the host about as much as launching one kernel.
+// Launching a graph costs the host less than launching one kernel, and giving a
+// graph's kernel other arguments less still. So arguments that come again get a
+// graph of their own, and all others share one for each sequence of kernels.
 //
 //===----------------------------------------------------------------------===//
 
@@ -20,8 +22,9 @@ namespace moert::api {
 /// executor's context current.
 class GraphCache {
 public:
-  GraphCache(const cuda::Driver &driver, Executor &executor)
-      : driver(driver), executor(executor) {}
+  GraphCache(const cuda::Driver &driver, const Manifest &manifest,
+             Executor &executor)
+      : driver(driver), manifest(manifest), executor(executor) {}
 
   /// Enqueues the forward, which both parameters describe, as a graph. If it
   /// returns false, the caller must launch the kernels.
@@ -43,16 +46,19 @@ private:
     size_t operator()(const Key &key) const;
   };
   struct Entry {
-    /// Null if it could not be built.
-    cuda::Executable executable;
+    /// Absent once the driver has refused it.
+    std::optional<cuda::KernelChain> chain;
+    bool isFilled = false;
     uint64_t lastCall = 0;
   };
 
   static Key makeKey(const moe_forward_args &args);
+  Key makeSharedKey(const moe_forward_args &args) const;
   bool noteMiss(const Key &key);
-  Entry &build(const Key &key, const ForwardArguments &arguments);
+  Entry *findOrAdd(const Key &key);
 
   const cuda::Driver &driver;
+  const Manifest &manifest;
   Executor &executor;
   std::unordered_map<Key, Entry, Hash> entries;
   /// The hashes of recent keys that had no graph.

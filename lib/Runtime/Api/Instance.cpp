@@ -76,7 +76,7 @@ moe_status moe_instance::open(int32_t deviceNumber) {
   MOE_REPORT(MOE_DEVICE_ERROR, ready);
   executor = std::move(*ready);
   if (data->isForGpu() && data->manifest.mesh.getNumRanks() == 1)
-    graphs.emplace(**cuda::loadDriver(), *executor);
+    graphs.emplace(**cuda::loadDriver(), module.manifest, *executor);
   return MOE_OK;
 }
 

@@ -104,6 +104,8 @@ struct IpcHandle {
   X(addKernel, cuGraphAddKernelNode_v2, Handle *, Handle, const Handle *,      \
     size_t, const KernelNode *)                                                \
   X(instantiate, cuGraphInstantiateWithFlags, Handle *, Handle, uint64_t)      \
+  X(updateKernel, cuGraphExecKernelNodeSetParams_v2, Handle, Handle,           \
+    const KernelNode *)                                                        \
   X(launchGraph, cuGraphLaunch, Handle, Handle)                                \
   X(destroyGraph, cuGraphDestroy, Handle)                                      \
   X(destroyExecutable, cuGraphExecDestroy, Handle)                             \

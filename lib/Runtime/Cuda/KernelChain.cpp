@@ -2,24 +2,20 @@
 
 #include "Runtime/Cuda/KernelChain.h"
 
-#include <utility>
-
 using namespace moert::cuda;
 
+constexpr int kInvalidValue = 1;
+
 KernelChain::~KernelChain() {
+  if (executable)
+    driver.destroyExecutable(executable);
   if (graph)
     driver.destroyGraph(graph);
 }
 
-int KernelChain::append(const LaunchConfig &config, Handle function,
-                        void **arguments, bool startsEarly) {
+int KernelChain::add(const KernelNode &kernel, bool startsEarly) {
   if (int result = graph ? 0 : driver.createGraph(&graph, 0))
     return result;
-  KernelNode kernel{function,
-                    {config.grid[0], config.grid[1], config.grid[2]},
-                    {config.block[0], config.block[1], config.block[2]},
-                    config.sharedBytes,
-                    arguments};
   Handle node = nullptr;
   if (int result = driver.addKernel(&node, graph, nullptr, 0, &kernel))
     return result;
@@ -27,14 +23,30 @@ int KernelChain::append(const LaunchConfig &config, Handle function,
   GraphEdge edge;
   if (startsEarly)
     edge.fromPort = edge.type = kProgrammatic;
-  Handle previous = std::exchange(last, node);
+  Handle previous = nodes.empty() ? nullptr : nodes.back().handle;
+  nodes.push_back({node, kernel.function});
   return previous ? driver.addEdges(graph, &previous, &node, &edge, 1) : 0;
 }
 
-int KernelChain::instantiate(Executable &executable) const {
-  Handle made = nullptr;
-  int result = driver.instantiate(&made, graph, 0);
-  if (result == 0)
-    executable = Executable(made, driver.destroyExecutable);
-  return result;
+int KernelChain::append(const LaunchConfig &config, Handle function,
+                        void **arguments, bool startsEarly) {
+  KernelNode kernel{function,
+                    {config.grid[0], config.grid[1], config.grid[2]},
+                    {config.block[0], config.block[1], config.block[2]},
+                    config.sharedBytes,
+                    arguments};
+  size_t index = numAppended++;
+  if (!executable)
+    return add(kernel, startsEarly);
+  if (index >= nodes.size() || nodes[index].function != function)
+    return kInvalidValue;
+  return driver.updateKernel(executable, nodes[index].handle, &kernel);
+}
+
+int KernelChain::launch(Handle stream) {
+  if (numAppended != nodes.size())
+    return kInvalidValue;
+  if (int result = executable ? 0 : driver.instantiate(&executable, graph, 0))
+    return result;
+  return driver.launchGraph(executable, stream);
 }

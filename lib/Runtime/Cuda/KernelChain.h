@@ -12,27 +12,36 @@
 
 namespace moert::cuda {
 
-/// An executable graph. If it is destroyed while it runs, the driver frees it
-/// once it has finished.
-using Executable = std::unique_ptr<void, std::function<void(Handle)>>;
-
-/// Needs a driver that has `addEdges`. The functions return a `CUresult`.
+/// Needs a driver that has `addEdges`. The functions return a `CUresult`. If it
+/// is destroyed while it runs, the driver frees it once it has finished.
 class KernelChain {
 public:
   explicit KernelChain(const Driver &driver) : driver(driver) {}
   KernelChain(const KernelChain &) = delete;
   ~KernelChain();
 
+  /// After its first launch, a chain can only be given the same kernels again,
+  /// with other blocks and arguments. Launches so far keep theirs.
+  void rewind() { numAppended = 0; }
   /// Copies the arguments. A kernel that `startsEarly` waits for its
   /// predecessor itself.
   int append(const LaunchConfig &config, Handle function, void **arguments,
              bool startsEarly);
-  int instantiate(Executable &executable) const;
+  int launch(Handle stream);
 
 private:
+  struct Node {
+    Handle handle;
+    Handle function;
+  };
+
+  int add(const KernelNode &kernel, bool startsEarly);
+
   const Driver &driver;
   Handle graph = nullptr;
-  Handle last = nullptr;
+  Handle executable = nullptr;
+  std::vector<Node> nodes;
+  size_t numAppended = 0;
 };
 
 /// Appends a forward's kernels to `chain`, and runs nothing. `executor` must be

@@ -50,16 +50,17 @@ def compute(count, as_graph, **changes):
     return download(output, tokens[:count])
 
 
-def repeat(count, **changes):
-    direct = compute(count, False, **changes)
+def repeat(count, is_first=False, **changes):
+    """Only the first forward of some kernels on a stream is no graph."""
+    first = compute(count, not is_first, **changes)
     for _ in range(2):
-        assert np.array_equal(compute(count, True, **changes), direct)
-    return direct
+        assert np.array_equal(compute(count, True, **changes), first)
+    return first
 
 
 def check_each_argument_counts():
     # The largest count takes two rounds.
-    results = {count: repeat(count) for count in (1, 3, len(tokens))}
+    results = {count: repeat(count, is_first=True) for count in (1, 3, len(tokens))}
     for count, result in results.items():
         assert_close(result, case.expected[:count], LIMITS["bf16"])
     other, zeros = allocate(tokens.nbytes), allocate(weight_bytes)
@@ -70,11 +71,28 @@ def check_each_argument_counts():
     for change in (
         {"outputs": (allocate(tokens.nbytes),)},
         {"workspace": allocate(workspace_bytes)},
-        {"stream": make("StreamCreate", 0)},
+        {"stream": make("StreamCreate", 0), "is_first": True},
     ):
         assert np.array_equal(repeat(3, **change), results[3])
     upload(other, tokens)
     assert np.array_equal(compute(3, True, inputs=(other,)), results[3])
+
+
+def check_new_arguments_share_a_graph():
+    """Nothing waits here, so the graph changes while earlier launches of it are pending."""
+    counts = [3, 4] * 8
+    expected = {count: compute(count, True) for count in (3, 4)}
+    before = is_simulated and driver.countExecutableGraphs()
+    outputs = [allocate(tokens.nbytes) for _ in counts]
+    for output in outputs:
+        upload(output, np.zeros_like(tokens))
+    for count, output in zip(counts, outputs, strict=True):
+        forward(count, outputs=(output,))
+    for count, output in zip(counts, outputs, strict=True):
+        result = download(output, tokens)
+        assert np.array_equal(result[:count], expected[count])
+        assert not result[count:].any()
+    assert not is_simulated or driver.countExecutableGraphs() == before
 
 
 def check_capture_gets_the_kernels():
@@ -99,6 +117,7 @@ def check_graphs_are_bounded():
 
 
 check_each_argument_counts()
+check_new_arguments_share_a_graph()
 check_capture_gets_the_kernels()
 check_graphs_are_bounded()
 c_api.library.moe_instance_destroy(instance)
