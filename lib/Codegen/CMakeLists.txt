@@ -19,6 +19,7 @@ moe_add_library(MoeCodegen SOURCES
   Hopper/Expansion.cpp
   Hopper/HopperLowering.cpp
   Hopper/Overlap.cpp
+  Hopper/Prefetch.cpp
   Hopper/Producers.cpp
   Hopper/Queue.cpp
   Hopper/Ring.cpp
@@ -27,6 +28,7 @@ moe_add_library(MoeCodegen SOURCES
   Hopper/Stage.cpp
   Hopper/WholeRows.cpp
   Hopper/WorkItem.cpp
+  Kernels/Combine.cpp
   Kernels/Dispatchers.cpp
   Kernels/Elementwise.cpp
   Kernels/Gemm.cpp

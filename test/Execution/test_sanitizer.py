@@ -22,7 +22,7 @@ FAMILIES = [
 ]
 # Gathers and boxes, split sums, teams, clusters, and both ways to share out the work.
 SCHEDULES = [
-    "rows=8 stages=4 evict=1 queue=1",
+    "rows=8 stages=4 evict=1 queue=1 prefetch=1",
     "rows=32 columns=64 teams=2 splits=3 depth=64 stages=2 queue=1",
     "rows=192 step=64 columns=128 teams=2 depth=64 queue=0",
     "rows=256 step=32 columns=256 blocks=2 depth=64 evict=1 queue=0",
@@ -35,8 +35,8 @@ SHAPE = Shape(584, 328, 8, 2)
 def sanitize(cuda, cuda_tool, tool):
     def sanitize(*args):
         launcher = [cuda_tool("compute-sanitizer"), "--tool", tool, "--error-exitcode", "9"]
-        # A ring has up to 32 stages of two barriers, and each of up to 256 blocks has a ring.
-        launcher += ["--num-cuda-barriers", str(64 * 256)] * (tool == "synccheck")
+        # The default is too few for the rings, and each takes a megabyte of the GPU's memory.
+        launcher += ["--num-cuda-barriers", "2048"] * (tool == "synccheck")
         result = cuda(*args, launcher=launcher)
         assert "ERROR SUMMARY: 0 errors" in result.stdout + result.stderr
 
@@ -76,6 +76,11 @@ def test_forced_schedules(sanitize, tmp_path):
 def test_quantised(sanitize, tmp_path, name):
     config = Shape(592, 336, 8, 2).write_config(tmp_path, quantization_config=SCHEMES[name])
     sanitize(config, "--tokens", "1,41,2100", "--check")
+
+
+@both_tools
+def test_discards(sanitize, tmp_path):
+    sanitize(Shape(320, 576, 4, 4).write_config(tmp_path), "--tokens", 420, "--check")
 
 
 @both_tools

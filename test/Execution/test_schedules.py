@@ -25,11 +25,11 @@ SCHEDULES = [
         (256, 64, 128, 2, 64, 4, 1),
     ]
 ] + [
-    "rows=8 stages=4 evict=1 queue=1",
+    "rows=8 stages=4 evict=1 queue=1 prefetch=1 router.prefetch=1",
     "rows=192 step=64 columns=128 teams=2 depth=64 queue=0",
     "rows=32 columns=64 teams=2 splits=3 depth=64 stages=2 queue=1",
     "rows=256 step=32 columns=256 blocks=2 depth=64 evict=1 queue=0",
-    "rows=48 step=8 columns=128 blocks=2 teams=2 queue=1",
+    "rows=48 step=8 columns=128 blocks=2 teams=2 queue=1 prefetch=1",
     "rows=176 step=16 columns=256 blocks=1 queue=1 router.blocks=2",
 ]
 
@@ -115,3 +115,23 @@ def test_forced_schedule_is_correct(request, run, backend, tmp_path, schedule):
     report = run.check(config, [1, 41, 420], "--schedule", schedule)
     for batch in report["runs"]:
         assert [kernel["unit"] for kernel in batch["kernels"]].count("wgmma") >= 2
+
+
+@pytest.mark.parametrize(
+    "backend", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize(("hidden", "width"), [(320, 64), (64, 320), (328, 64)])
+def test_spent_rows_are_discarded(moe_run, run, tmp_path, hidden, width):
+    """The simulator fills what is discarded with NaN. Rows of 328 are no whole lines."""
+    config = Shape(hidden, width, 4, 4).write_config(tmp_path)
+    ptx = moe_run(config, "--target", "sm_90a", "--emit", "ptx", "--max-tokens", 512).stdout
+    assert ("discard.global.L2" in ptx) == ("L2::evict_last" in ptx) == (hidden != 328)
+    # The buffers are sized for 512 tokens.
+    run.check(config, [257], "--max-tokens", 512)
+
+
+def test_only_likely_experts_are_prefetched(moe_run, tmp_path):
+    config = GRID["qwen3-30b"].write_config(tmp_path)
+    ir = moe_run(config, "--target", "sm_90a", "--tokens", "1,2,128", "--emit", "tile").stdout
+    variants = ir.split("func.func")[1:4]
+    assert [text.count("prefetch = 1") for text in variants] == [0, 0, 1]

@@ -93,6 +93,7 @@ void Block::runThread(Thread &thread) {
     if (truth != current->skipsIf && !current->handler(*this, thread, *current))
       return;
     ++thread.position;
+    ++thread.registers[Clock];
     progressed = true;
   }
 }

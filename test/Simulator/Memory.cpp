@@ -60,7 +60,25 @@ static bool addAtomically(Block &block, Thread &thread, const Instruction &i) {
   return true;
 }
 
+static bool discard(Block &block, Thread &thread, const Instruction &i) {
+  size_t bytes = thread.read32(i[1]);
+  std::memset(locate(block, thread, i, i[0], bytes), 0xff, bytes);
+  return true;
+}
+
+static bool prefetch(Block &block, Thread &thread, const Instruction &i) {
+  constexpr size_t kAlignment = 16;
+  block.global(thread.read(i[0]), kAlignment);
+  if (!isAllocated(thread.read(i[0]), thread.read32(i[1])))
+    block.fail("a prefetch past the end of its allocation");
+  return true;
+}
+
 Handler simulator::findMemoryAccess(const Instruction &i) {
+  if (i.parts[0] == "discard")
+    return discard;
+  if (i.parts[0] == "cp" && i.has("prefetch"))
+    return prefetch;
   if (i.parts[0] == "atom" && i.has("add") && i.has("u32"))
     return addAtomically;
   if (i.parts[0] == "st")

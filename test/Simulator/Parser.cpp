@@ -56,11 +56,10 @@ private:
   void parseStatement(string text);
 
   Kernel &kernel;
-  std::map<string, Operand> names{{"_", {Sink}},
-                                  {"%tid.x", {ThreadId}},
-                                  {"%ctaid.x", {BlockId}},
-                                  {"%nctaid.x", {NumBlocks}},
-                                  {"shared_memory", {Zero, kSharedBase}}};
+  std::map<string, Operand> names{
+      {"_", {Sink}},           {"%tid.x", {ThreadId}},
+      {"%ctaid.x", {BlockId}}, {"%nctaid.x", {NumBlocks}},
+      {"%clock", {Clock}},     {"shared_memory", {Zero, kSharedBase}}};
   /// Inline PTX reuses label names, but only ever jumps back.
   std::map<string, size_t> labels;
   std::vector<std::pair<size_t, string>> forwardJumps;

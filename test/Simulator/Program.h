@@ -23,6 +23,8 @@ enum FixedRegister : uint8_t {
   ThreadId,
   BlockId,
   NumBlocks,
+  /// Counts a thread's instructions.
+  Clock,
   kNumFixed
 };
 

@@ -212,3 +212,58 @@ module @flags attributes {moe.target = #moe.target<kind = sm_90a, processors = 4
     return
   }
 }
+
+// -----
+
+// A product that prefetches should start soon, so the small kernel before it
+// releases it at once. Its rows stay in the cache until they are discarded,
+// except those that are no whole lines.
+// CHECK-LABEL: module @cache
+// CHECK:         llvm.func @kernel_list(
+// CHECK:           nvvm.griddepcontrol launch_dependents
+// CHECK-NEXT:      nvvm.griddepcontrol wait
+// CHECK:         llvm.func @kernel_product(
+// CHECK-NOT:       nvvm.griddepcontrol
+// CHECK:           cp.async.bulk.prefetch.L2
+// CHECK:           L2::evict_last{{.*}}st.global.L2::cache_hint
+// CHECK:           st.global.v4
+// CHECK:         llvm.func @kernel_sum(
+// CHECK:           nvvm.griddepcontrol wait
+// CHECK-NEXT:      nvvm.griddepcontrol launch_dependents
+// CHECK:           nvvm.bar.warp.sync
+// CHECK-COUNT-2:   discard.global.L2
+// CHECK-NOT:       discard.global.L2
+module @cache attributes {moe.target = #moe.target<kind = sm_90a, processors = 5>} {
+  func.func @host(%n: i32, %x: memref<?x128xf16>, %w: memref<1x1x2x64x64xf16>) {
+    %c0 = arith.constant 0 : i32
+    %count = tile.buffer : memref<1xi32>
+    %whole = tile.buffer : memref<32x128xf16>
+    %ragged = tile.buffer : memref<32x72xf16>
+    tile.kernel "list" {
+      tile.for_each %i < %n max 1 {
+        tile.store %n, %count[%c0] : i32, memref<1xi32>[i32]
+      }
+    }
+    tile.kernel "product" {
+      %items = tile.load %count[%c0] : i32, memref<1xi32>[i32]
+      tile.for_each %i < %items max 8 {
+        tile.matmul %x[%i for %n], %w[%c0, %c0] split %c0 interleave 8
+            schedule <unit = wgmma, rows = 32, step = 16, columns = 64, depth = 64, stages = 2,
+                      prefetch = 1>
+            : memref<?x128xf16>, memref<1x1x2x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+          tile.store %p, %whole[%row, %c0] : vector<64xf32>, memref<32x128xf16>[i32, i32]
+          tile.store %p, %ragged[%row, %c0] : vector<64xf32>, memref<32x72xf16>[i32, i32]
+        }
+      }
+    }
+    tile.kernel "sum" {
+      tile.for_each %i < %n max 1 {
+        %rows = tile.iota : vector<32xi32>
+        tile.discard %whole[%rows, %c0] length 128 : vector<32xi32>, memref<32x128xf16>
+        tile.discard %ragged[%rows, %c0] length 128 : vector<32xi32>, memref<32x72xf16>
+      }
+    }
+    return
+  }
+}

@@ -76,7 +76,7 @@
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=height=8 2>&1 | FileCheck %s --check-prefix=FIELD
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=rows=-8 2>&1 | FileCheck %s --check-prefix=FIELD
 // FIELD:      error: cannot force '{{height=8|rows=-8}}': expected a field, '=' and a number;
-// FIELD-SAME: the fields are rows, step, columns, splits, depth, stages, consumers, teams, blocks, queue, evict
+// FIELD-SAME: the fields are rows, step, columns, splits, depth, stages, consumers, teams, blocks, queue, evict, prefetch
 
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=up.rows=8 2>&1 | FileCheck %s --check-prefix=PRODUCT
 // PRODUCT: error: cannot force 'up.rows=8': no such product; the layer has router, gate_up, down

@@ -205,6 +205,7 @@ def Moe_ScheduleAttr : Moe_Attr<"Schedule", "schedule"> {
     | `blocks` | `wgmma`: at 2 a cluster of two blocks shares an item's rows out, and loads its weights once for both |
     | `queue` | `wgmma`: at 1 blocks take their next item from a counter, which keeps items that share data together in time; only for routed experts |
     | `evict` | `wgmma`: at 1 the weights are the first to leave the cache |
+    | `prefetch` | `wgmma`: at 1 blocks bring the first weights into the cache while they wait for the kernel before |
   }];
   let parameters = (ins EnumParameter<Moe_Unit>:$unit, "int64_t":$rows,
                         "int64_t":$step, "int64_t":$columns,
@@ -215,7 +216,8 @@ def Moe_ScheduleAttr : Moe_Attr<"Schedule", "schedule"> {
                         DefaultValuedParameter<"int64_t", "1">:$teams,
                         DefaultValuedParameter<"int64_t", "1">:$blocks,
                         DefaultValuedParameter<"int64_t", "0">:$queue,
-                        DefaultValuedParameter<"int64_t", "0">:$evict);
+                        DefaultValuedParameter<"int64_t", "0">:$evict,
+                        DefaultValuedParameter<"int64_t", "0">:$prefetch);
   let genVerifyDecl = 1;
 }
 

@@ -26,6 +26,7 @@ struct Schedule {
   int64_t blocks = 1;
   int64_t queue = 0;
   int64_t evict = 0;
+  int64_t prefetch = 0;
 
   static Schedule from(ScheduleAttr attr);
   ScheduleAttr toAttr(MLIRContext *context) const;
@@ -81,6 +82,8 @@ constexpr int64_t kBarrierBytes = 8;
 /// in runs of 8 rows meet in one thread.
 constexpr int64_t kInterleave = 8;
 
+constexpr int64_t kCacheBytes = 50'000'000;
+constexpr int64_t kCacheLineBytes = 128;
 constexpr int64_t kMaxSharedBytes = 232448;
 constexpr int64_t kMaxAccumulators = 192;
 
@@ -144,6 +147,8 @@ struct SharedLayout {
   int64_t inputScaleBytes;
   int64_t barriersOffset;
   int64_t queueOffset;
+  /// The word that stops a prefetch.
+  int64_t stopOffset;
   int64_t totalBytes;
 };
 SharedLayout getSharedLayout(const Schedule &schedule, const Factors &factors);

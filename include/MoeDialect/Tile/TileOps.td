@@ -225,6 +225,34 @@ def Tile_IncrementOp : Tile_Op<"increment", [AttrSizedOperandSegments]> {
   let hasVerifier = 1;
 }
 
+def Tile_DiscardOp : Tile_Op<"discard"> {
+  let summary = "Give up runs of scratch memory";
+  let description = [{
+    Afterwards the `length` elements from `column` on hold garbage, in each of
+    `rows` that is not negative. `column` is a multiple of `length`, and a run
+    ends with its row. Hopper drops the runs from its cache without writing them
+    to memory, if they and the rows are whole lines of 128 bytes. Otherwise
+    nothing happens.
+
+    ```mlir
+    func.func @drop(%rows: vector<32xi32>, %column: i32) {
+      %scratch = tile.buffer : memref<64x512xbf16>
+      tile.discard %scratch[%rows, %column] length 256
+          : vector<32xi32>, memref<64x512xbf16>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Arg<Tile_StaticBuffer, "", [MemWrite]>:$buffer,
+                       FixedVectorOfRankAndType<[1], [I32]>:$rows, I32:$column,
+                       Tile_Positive:$length);
+  let assemblyFormat = [{
+    $buffer `[` $rows `,` $column `]` `length` $length attr-dict `:`
+    type($rows) `,` type($buffer)
+  }];
+  let hasVerifier = 1;
+}
+
 //===----------------------------------------------------------------------===//
 // Computation
 //===----------------------------------------------------------------------===//

@@ -15,7 +15,8 @@ public:
 
   /// Whether `op` writes the buffers among its operands.
   static bool isWrite(Operation *op) {
-    return isa<tile::StoreOp, tile::IncrementOp, tile::ForEachOp>(op);
+    return isa<tile::StoreOp, tile::IncrementOp, tile::DiscardOp,
+               tile::ForEachOp>(op);
   }
 
   void add(Operation *root);

@@ -237,6 +237,8 @@ static Value lower(KernelBuilder &b, tile::ScanOp op) {
   return sums - input;
 }
 
+static Value lower(KernelBuilder &, tile::DiscardOp) { return {}; }
+
 static Value lower(KernelBuilder &b, tile::BufferOp op) {
   Value pointer = cpu::allocateLocal(b, tile::getSizeInBytes(op.getType()));
   return viewAsBuffer(b, pointer, op.getType());
@@ -318,9 +320,9 @@ LogicalResult moe::lowerToCpu(tile::KernelOp kernel, KernelTable &table) {
   function.walk(cpu::lowerMatmul);
   function.walk([&](Operation *op) {
     llvm::TypeSwitch<Operation *>(op)
-        .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::IotaOp,
-              tile::RoundOp, tile::ScanOp, tile::BufferOp, tile::PeerOp,
-              tile::SignalOp, tile::WaitOp>([&](auto concrete) {
+        .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::DiscardOp,
+              tile::IotaOp, tile::RoundOp, tile::ScanOp, tile::BufferOp,
+              tile::PeerOp, tile::SignalOp, tile::WaitOp>([&](auto concrete) {
           b.setInsertionPoint(op);
           if (Value result = lower(b, concrete))
             op->getResult(0).replaceAllUsesWith(result);

@@ -110,6 +110,12 @@ Vals GpuBuilder::ptx(const Twine &text, ArrayRef<Val> operands,
   return values;
 }
 
+std::string moe::withCachePolicy(StringRef priority, StringRef instruction) {
+  return ("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::" + priority +
+          ".b64 policy;\n" + instruction + ", policy;\n}")
+      .str();
+}
+
 /// Hopper converts e4m3 two at a time, through f16 on the way up.
 bool GpuBuilder::convertsPairs(Type element, int64_t count) const {
   return isHopper() && isa<Float8E4M3FNType>(element) && count % 2 == 0;

@@ -76,6 +76,9 @@ LLVM::LLVMFuncOp createGpuKernel(tile::KernelOp kernel, KernelTable &table,
                                  ArrayRef<Value> captures, int64_t threads,
                                  int64_t numTensorMaps = 0);
 
+/// The PTX of an instruction with `.L2::cache_hint`, given without its policy.
+std::string withCachePolicy(StringRef priority, StringRef instruction);
+
 } // namespace mlir::moe
 
 #endif // CODEGEN_GPU_GPUBUILDER_H

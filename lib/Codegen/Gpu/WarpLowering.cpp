@@ -117,6 +117,36 @@ static Value lower(GpuBuilder &b, tile::IncrementOp op) {
   return b.pack(registers);
 }
 
+bool moe::dropsLines(tile::DiscardOp op) {
+  return std::gcd(op.getLengthAttr().getInt(), getRowWidth(op.getBuffer())) *
+             getElementBytes(op.getBuffer()) % hopper::kCacheLineBytes ==
+         0;
+}
+
+static Value lower(GpuBuilder &b, tile::DiscardOp op) {
+  Value buffer = op.getBuffer();
+  int64_t length = op.getLengthAttr().getInt();
+  int64_t line = hopper::kCacheLineBytes / getElementBytes(buffer);
+  if (!b.isHopper() || !dropsLines(op) ||
+      getPointer(buffer).getType() == b.sharedMemory().getType())
+    return {};
+  // Orders the other lanes' loads of the runs before this.
+  NVVM::SyncWarpOp::create(b, b.i32(-1));
+  Val rows = b.wrap(op.getRows());
+  Val column = b.wrap(op.getColumn());
+  for (int64_t reg = 0; reg < rows.length(); ++reg)
+    b.fold(length / line, {}, [&](Val index, ArrayRef<Val>) {
+      Val offset =
+          getElementOffset(b, buffer, {rows[reg], column + index * line});
+      b.ptx("@$1 discard.global.L2 [$0], 128;",
+            {b.wrap(getElementAddress(b, buffer, offset)),
+             both(rows[reg] >= 0,
+                  getRowMask(buffer, column, length, index * line))});
+      return Vals{};
+    });
+  return {};
+}
+
 //===----------------------------------------------------------------------===//
 // Ops across lanes
 //===----------------------------------------------------------------------===//
@@ -264,14 +294,15 @@ LogicalResult moe::distributeOverLanes(GpuBuilder &b, Operation *root) {
   root->walk(shrinkToOneLane);
   root->walk([&](Operation *op) {
     llvm::TypeSwitch<Operation *>(op)
-        .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::IotaOp,
-              tile::RoundOp, tile::ScanOp, tile::PeerOp, tile::SignalOp,
-              tile::WaitOp, vector::ReductionOp>([&](auto concrete) {
-          b.setInsertionPoint(op);
-          if (Value result = lower(b, concrete))
-            op->getResult(0).replaceAllUsesWith(result);
-          op->erase();
-        });
+        .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::DiscardOp,
+              tile::IotaOp, tile::RoundOp, tile::ScanOp, tile::PeerOp,
+              tile::SignalOp, tile::WaitOp, vector::ReductionOp>(
+            [&](auto concrete) {
+              b.setInsertionPoint(op);
+              if (Value result = lower(b, concrete))
+                op->getResult(0).replaceAllUsesWith(result);
+              op->erase();
+            });
   });
   return success();
 }

@@ -19,6 +19,7 @@
 #include "Codegen/Builder/Memory.h"
 #include "Codegen/Gpu/WarpLowering.h"
 #include "Codegen/Hopper/Consumer.h"
+#include "Codegen/Hopper/Prefetch.h"
 #include "Codegen/Hopper/Producers.h"
 #include "Codegen/Hopper/SpareBlocks.h"
 
@@ -61,6 +62,7 @@ private:
   Val sharedBase;
   Ring ring;
   Queue queue;
+  Prefetch prefetch;
   Accumulators accumulators;
 };
 
@@ -78,8 +80,9 @@ Pipeline::Pipeline(tile::KernelOp kernel, LLVM::LLVMFuncOp function,
       numWeightMaps(numWeightMaps),
       sharedBase(b.make<LLVM::PtrToIntOp>(b.getI32Type(), b.sharedMemory())),
       ring(b, sharedBase, schedule, factors),
-      queue(b, sharedBase + ring.getLayout().queueOffset, schedule,
+      queue(b, sharedBase + ring.getLayout().queueOffset, matmul,
             outer.lookupOrNull(matmul.getParentOp().getQueue())),
+      prefetch(b, sharedBase + ring.getLayout().stopOffset),
       accumulators(b, schedule, factors) {}
 
 Pipeline::End Pipeline::runRole(Role role) {
@@ -113,11 +116,13 @@ void Pipeline::shareOutRegisters(NVVM::SetMaxRegisterAction action) {
   // The tallest tiles have few accumulators, but many rows to gather.
   int64_t consumer = accumulators <= 128 ? 208 : 224;
   // Producers that also copy scales need what expanding consumers can spare.
-  // Those of integer sums that are scaled last copy none, and can spare more.
+  // Those of 8-bit rows can spare more, unless they gather many or with scales.
+  bool isBusy = matmul.getRowSources() &&
+                (factors.getPromotionDepth() || accumulators <= 176);
   if (factors.expands() && accumulators <= 176)
     consumer = std::min<int64_t>(consumer, 216);
-  else if (factors.format && !factors.expands() &&
-           !factors.getPromotionDepth() && accumulators > 176)
+  else if (factors.format && !factors.expands() && accumulators > 128 &&
+           !isBusy)
     consumer = 232;
   bool isConsumer = action == NVVM::SetMaxRegisterAction::increase;
   NVVM::SetMaxRegisterOp::create(
@@ -206,9 +211,13 @@ LogicalResult Pipeline::emit(bool fetchWeightsEarly, LaunchShape &shape) {
       b.ptx("prefetch.tensormap [$0];", tensorMap);
   });
   queue.initialise();
+  if (schedule.prefetch)
+    prefetch.initialise();
   int64_t rowArrivals = 1 + (factors.inputGroup ? kScaleThreads : 0);
   ring.initialise(1 + (matmul.getRowSources() ? kGatherThreads : rowArrivals),
                   getTeamSize(schedule) * kWarpsPerGroup);
+  if (schedule.prefetch)
+    prefetch.emit(outer.lookup(matmul.getWeights()));
   if (spareBlocks > 0) {
     if (failed(emitSpareBlocks(shape)))
       return failure();

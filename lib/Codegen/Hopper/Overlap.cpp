@@ -33,7 +33,20 @@ bool moe::canFetchWeightsEarly(tile::KernelOp kernel) {
   return knowsItemsDuring(kernel, findNeighbour(kernel, /*after=*/false));
 }
 
+/// Whether only small kernels lie between `kernel` and a product that
+/// prefetches, and reads nothing else before its wait.
+static bool leadsToPrefetch(tile::KernelOp kernel) {
+  tile::KernelOp product = kernel;
+  while (product && !product.getMatmul())
+    product = findNeighbour(product, /*after=*/true);
+  return product && product.getMatmul().getSchedule().getPrefetch() &&
+         !canFetchWeightsEarly(product) &&
+         !communicatesBetween(kernel, product);
+}
+
 bool moe::canReleaseEarly(tile::KernelOp kernel) {
+  if (leadsToPrefetch(kernel))
+    return true;
   tile::KernelOp before = findNeighbour(kernel, /*after=*/false);
   tile::KernelOp after = findNeighbour(kernel, /*after=*/true);
   return before && after && before.getMatmul() && after.getMatmul() &&

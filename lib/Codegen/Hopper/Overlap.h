@@ -10,8 +10,8 @@ namespace mlir::moe {
 /// Whether a product may fetch weights while the kernel before it still runs.
 bool canFetchWeightsEarly(tile::KernelOp kernel);
 
-/// Whether a kernel between two products may let the second start while the
-/// first still runs.
+/// Whether a kernel without a product may let the next start while the one
+/// before still runs.
 bool canReleaseEarly(tile::KernelOp kernel);
 
 } // namespace mlir::moe

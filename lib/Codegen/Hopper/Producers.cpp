@@ -45,17 +45,13 @@ struct Box {
 } // namespace
 
 static void copyBox(GpuBuilder &b, const Box &box, Val address, Val barrier) {
-  b.ptx(llvm::formatv(
-            "{{\n{0}cp.async.bulk.tensor.3d.shared::cluster.global.tile"
-            ".mbarrier::complete_tx::bytes{1}{2} [$0], [$1, {{$2, $3, $4}], "
-            "[$5]{3}{4};\n}",
-            box.leavesCacheFirst
-                ? ".reg .b64 policy;\n"
-                  "createpolicy.fractional.L2::evict_first.b64 policy;\n"
-                : "",
-            box.isShared ? ".multicast::cluster" : "",
-            box.leavesCacheFirst ? ".L2::cache_hint" : "",
-            box.isShared ? ", 3" : "", box.leavesCacheFirst ? ", policy" : ""),
+  std::string copy = llvm::formatv(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.tile"
+      ".mbarrier::complete_tx::bytes{0}{1} [$0], [$1, {{$2, $3, $4}], [$5]{2}",
+      box.isShared ? ".multicast::cluster" : "",
+      box.leavesCacheFirst ? ".L2::cache_hint" : "", box.isShared ? ", 3" : "");
+  b.ptx(box.leavesCacheFirst ? withCachePolicy("evict_first", copy)
+                             : copy + ";",
         {address, box.tensorMap, box.inner, box.middle, box.outer, barrier});
 }
 
@@ -155,13 +151,11 @@ Ring::Position hopper::copyWeights(GpuBuilder &b, Ring &ring, Queue &queue,
   if (!schedule.queue)
     return produce(b, ring, item, position, fill);
 
-  // The later the claim, the closer in time neighbouring items start.
-  constexpr int64_t kStagesAfterClaim = 3;
   Val middle = max(item.beginDepth, (ceilDiv(item.endDepth, schedule.depth) -
-                                     kStagesAfterClaim) *
+                                     Queue::kStagesAfterClaim) *
                                         schedule.depth);
   position = produce(b, ring, item, item.beginDepth, middle, position, fill);
-  Val ticket = queue.claim();
+  Val ticket = queue.claim(item.ordinal);
   position = produce(b, ring, item, middle, item.endDepth, position, fill);
   queue.post(item.ordinal, ticket);
   return position;

@@ -12,8 +12,12 @@ Val hopper::getBlockInCluster(GpuBuilder &b, const Schedule &schedule) {
   return b.blockId() % schedule.blocks;
 }
 
-Queue::Queue(GpuBuilder &b, Val slots, const Schedule &schedule, Value counter)
-    : b(b), schedule(schedule), counter(counter), slots(slots) {}
+Queue::Queue(GpuBuilder &b, Val slots, tile::MatmulOp matmul, Value counter)
+    : b(b), schedule(Schedule::from(matmul.getSchedule())), counter(counter),
+      slots(slots),
+      numFixedItems(llvm::divideCeilSigned(
+          schedule.stages + kStagesAfterClaim,
+          llvm::divideCeilSigned(matmul.getSplitDepth(), schedule.depth))) {}
 
 void Queue::initialise() {
   if (schedule.queue)
@@ -23,17 +27,23 @@ void Queue::initialise() {
 
 Val Queue::getFirst() { return b.blockId() / schedule.blocks; }
 
-Val Queue::claim() {
-  b.waitForPreviousKernel();
-  return b.ptx(
-      "@$2 atom.global.add.u32 $0, [$1], 1;",
-      {b.wrap(getPointer(counter)), getBlockInCluster(b, schedule) == 0},
-      b.getI32Type())[0];
+Val Queue::claim(Val ordinal) {
+  auto draw = [&] {
+    b.waitForPreviousKernel();
+    return b.ptx(
+        "@$2 atom.global.add.u32 $0, [$1], 1;",
+        {b.wrap(getPointer(counter)), getBlockInCluster(b, schedule) == 0},
+        b.getI32Type());
+  };
+  Val later = ordinal + (1 - numFixedItems);
+  return numFixedItems == 1 ? draw()[0] : b.choose(later >= 0, draw, [&] {
+    return Vals{getFirst() + later * getNumClusters()};
+  })[0];
 }
 
 void Queue::post(Val ordinal, Val ticket) {
   b.when(getBlockInCluster(b, schedule) == 0, [&] {
-    Vals operands{getSlot(ordinal), ticket + getNumClusters()};
+    Vals operands{getSlot(ordinal), ticket + getNumClusters() * numFixedItems};
     b.ptx("st.relaxed.cta.shared.u32 [$0], $1;", operands);
     if (schedule.blocks > 1)
       b.ptx("{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, $0, 1;\n"

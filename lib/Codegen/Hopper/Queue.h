@@ -6,6 +6,9 @@
 // block's shared memory. A block's items only increase, so a reader knows a new
 // one from whatever the slot held before, and needs no barrier.
 //
+// The counter is ready only after the previous kernel. So a block's first items
+// are still every n-th, as many as let it fill its ring before that.
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef CODEGEN_HOPPER_QUEUE_H
@@ -19,8 +22,11 @@ Val getBlockInCluster(GpuBuilder &b, const Schedule &schedule);
 
 class Queue {
 public:
+  /// The later the claim, the closer in time neighbouring items start.
+  static constexpr int64_t kStagesAfterClaim = 3;
+
   /// `counter` is null unless the schedule has a queue.
-  Queue(GpuBuilder &b, Val slots, const Schedule &schedule, Value counter);
+  Queue(GpuBuilder &b, Val slots, tile::MatmulOp matmul, Value counter);
 
   /// All threads call it, before a barrier.
   void initialise();
@@ -29,7 +35,7 @@ public:
 
   /// With a queue, one thread of each block calls these two for each of its
   /// items. What it does in between hides the counter's latency.
-  Val claim();
+  Val claim(Val ordinal);
   void post(Val ordinal, Val ticket);
 
   /// The item that follows `current`, which is the block's number `ordinal`.
@@ -43,6 +49,7 @@ private:
   Schedule schedule;
   Value counter;
   Val slots;
+  int64_t numFixedItems;
 };
 
 } // namespace mlir::moe::hopper

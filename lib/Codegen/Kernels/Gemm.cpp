@@ -72,25 +72,29 @@ WorkItem GemmEmitter::decode(Val item) {
                 : ifDense;
   };
   Val slot = field(Plan::Slot, b.i32(0));
-  Val firstTile = field(Plan::FirstTile, b.i32(0));
   Val groupStart = field(Plan::FirstRow, b.i32(0));
-  Val groupRows = field(Plan::NumRows, host.numTokensOf(op).emit());
+  auto place = [&](Val firstRow, Val numRows, Val rest) -> WorkItem {
+    Val split = schedule.getSplits() > 1 ? rest / numColumnTiles : b.i32(0);
+    return {slot, firstRow, numRows, rest % numColumnTiles * tileWidth, split};
+  };
+  if (plan && plan->keepsOrder)
+    return place(groupStart, b.i32(1), item % itemsPerTile);
 
+  Val firstTile = field(Plan::FirstTile, b.i32(0));
+  Val groupRows = field(Plan::NumRows, host.numTokensOf(op).emit());
   Val numTiles = ceilDiv(groupRows, schedule.getRows());
   Val bandStart = (entry - firstTile) / kBandTiles * kBandTiles;
   Val bandTiles = min(numTiles - bandStart, kBandTiles);
   Val inBand = item - (firstTile + bandStart) * itemsPerTile;
   Val tile = bandStart + inBand % bandTiles;
-  Val rest = inBand / bandTiles;
 
   // A group's rows are shared out evenly, a step at a time.
   int64_t step = schedule.getStep() * schedule.getBlocks();
   Val tileRows =
       min(ceilDiv(groupRows, numTiles * step) * step, schedule.getRows());
   Val offset = tile * tileRows;
-  Val split = schedule.getSplits() > 1 ? rest / numColumnTiles : b.i32(0);
-  return {slot, groupStart + offset, min(tileRows, groupRows - offset),
-          rest % numColumnTiles * tileWidth, split};
+  return place(groupStart + offset, min(tileRows, groupRows - offset),
+               inBand / bandTiles);
 }
 
 tile::MatmulOp GemmEmitter::createMatmul(const WorkItem &item) {

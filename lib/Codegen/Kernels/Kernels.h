@@ -24,7 +24,8 @@ struct Plan {
   /// `[token, choice]` to its row, or -1. Null if each token has the one row of
   /// its own number.
   Value choiceRow;
-  /// Whether a choice that has a row has the row of its own number.
+  /// Whether a choice that has a row has the row of its own number, as a group
+  /// by itself.
   bool keepsOrder = false;
   /// `[row]` to its token, to which of the token's choices it is, and to its
   /// group. The last two exist only if something needs them.
@@ -52,6 +53,8 @@ struct SortRequest {
   std::optional<int64_t> limit{};
   /// Whether there is always a token.
   bool isNeverEmpty = false;
+  /// Whether every id is a group's.
+  bool areAllGroups = false;
   bool needsGroupSizes = false;
   /// The ops that will use it.
   SmallVector<Operation *> users{};

@@ -99,7 +99,9 @@ SortEmitter::SortEmitter(HostFunction &host, const SortRequest &request)
                       : std::min(maxChoices, maxChoices / rows + numGroups);
     totalTiles[rows] = b.buffer({1}, i32);
     list = {b.buffer({maxTiles, Plan::kNumFields}, i32),
-            {storedIn(totalTiles[rows]), maxTiles}};
+            isSingleToken && request.areAllGroups
+                ? b.fixed(maxTiles)
+                : Extent{storedIn(totalTiles[rows]), maxTiles}};
   }
 }
 
@@ -212,11 +214,12 @@ void SortEmitter::emitSingleToken() {
     c.exists = c.choice < plan.topK;
     setGroups(c, b.load(request.ids, {c.token, b.i32(0)}, length));
     Val rows = select(c.hasRow, b.i32(1), b.i32(0));
-    Val tile = b.scan(rows);
+    Val tile = request.areAllGroups ? c.choice : b.scan(rows);
     for (const auto &[tileRows, list] : plan.workLists) {
       storeEntry(b, {c.id, tile, c.choice, rows}, list, tile, c.hasRow);
-      b.store(b.reduce(vector::CombiningKind::ADD, rows), totalTiles[tileRows],
-              {b.i32(0)});
+      if (!request.areAllGroups)
+        b.store(b.reduce(vector::CombiningKind::ADD, rows),
+                totalTiles[tileRows], {b.i32(0)});
     }
     // A choice without an expert leaves a gap, which kernels may still visit.
     b.store(b.i32(plan.topK), totalRows, {b.i32(0)});
@@ -259,11 +262,25 @@ Plan moe::emitSort(HostFunction &host, const SortRequest &request) {
   return SortEmitter(host, request).emit();
 }
 
+/// Whether the layer itself has chosen all of `ids`, from at most `count`.
+static bool areChosenFrom(Value ids, int64_t count) {
+  if (auto always = ids.getDefiningOp<AlwaysOp>())
+    return areChosenFrom(always.getIds(), count) &&
+           always.getFirstAttr().getInt() + getWidth(ids.getType()) -
+                   getWidth(always.getIds().getType()) <=
+               count;
+  auto route = ids.getDefiningOp<RouteOp>();
+  return route && !route.getGiven() &&
+         getWidth(route.getLogits().getType()) <= count;
+}
+
 void moe::emitKernels(HostFunction &host, SortOp op) {
   SortRequest request{host.bufferOf(op.getIds()), host.numTokensOf(op.getIds()),
                       op.getNumGroupsAttr().getInt(), op.getOwn(),
                       op.getLimit()};
   request.isNeverEmpty = host.areTokensShared(op.getIds());
+  request.areAllGroups = !request.own && !request.limit &&
+                         areChosenFrom(op.getIds(), request.numGroups);
   request.users = llvm::to_vector(op->getUsers());
   host.setPlan(op, emitSort(host, request));
 }

@@ -34,18 +34,21 @@ constexpr Field kFields[] = {{"rows", &Schedule::rows, 1, 1024, always},
                              {"teams", &Schedule::teams, 1, 2, isWgmma},
                              {"blocks", &Schedule::blocks, 1, 2, isWgmma},
                              {"queue", &Schedule::queue, 0, 1, isWgmma},
-                             {"evict", &Schedule::evict, 0, 1, isWgmma}};
+                             {"evict", &Schedule::evict, 0, 1, isWgmma},
+                             {"prefetch", &Schedule::prefetch, 0, 1, isWgmma}};
 
 Schedule Schedule::from(ScheduleAttr attr) {
   return {attr.getUnit(),    attr.getRows(),      attr.getStep(),
           attr.getColumns(), attr.getSplits(),    attr.getDepth(),
           attr.getStages(),  attr.getConsumers(), attr.getTeams(),
-          attr.getBlocks(),  attr.getQueue(),     attr.getEvict()};
+          attr.getBlocks(),  attr.getQueue(),     attr.getEvict(),
+          attr.getPrefetch()};
 }
 
 ScheduleAttr Schedule::toAttr(MLIRContext *context) const {
   return ScheduleAttr::get(context, unit, rows, step, columns, splits, depth,
-                           stages, consumers, teams, blocks, queue, evict);
+                           stages, consumers, teams, blocks, queue, evict,
+                           prefetch);
 }
 
 int64_t *Schedule::findField(StringRef name) {
@@ -315,6 +318,7 @@ hopper::SharedLayout hopper::getSharedLayout(const Schedule &schedule,
       layout.scalesOffset + schedule.stages * layout.scalesStageBytes;
   layout.queueOffset =
       layout.barriersOffset + 2 * schedule.stages * kBarrierBytes;
-  layout.totalBytes = layout.queueOffset + schedule.queue * kQueueSlots * 4;
+  layout.stopOffset = layout.queueOffset + schedule.queue * kQueueSlots * 4;
+  layout.totalBytes = layout.stopOffset + schedule.prefetch * 16;
   return layout;
 }

@@ -215,3 +215,13 @@ LogicalResult IncrementOp::verify() {
     return emitOpError("expected a vector index");
   return verifyAccess(*this);
 }
+
+LogicalResult DiscardOp::verify() {
+  MemRefType type = getBuffer().getType();
+  if (!getBuffer().getDefiningOp<BufferOp>() || type.getRank() != 2 ||
+      !type.getLayout().isIdentity())
+    return emitOpError("expected a dense tile.buffer of two dimensions");
+  if (getLengthAttr().getInt() > 2 * moe::kMaxWidth)
+    return emitOpError("expected a length of at most ") << 2 * moe::kMaxWidth;
+  return success();
+}

@@ -51,6 +51,8 @@ struct Estimate {
   double getWgmmaCycles() const;
   double getFmaCycles() const;
   double getOutputBytes() const;
+  double getWeightBytes() const;
+  bool streamsWeights() const;
   double getMemoryTime() const;
   double getSumTime() const;
   double getQuantiserTime() const;
@@ -172,6 +174,16 @@ double Estimate::getOutputBytes() const {
   return numRows * real(product.width) * (product.isDense ? 4 : 2);
 }
 
+double Estimate::getWeightBytes() const {
+  return tiling.activeGroups * columns * real(product.depth) * weightBytes;
+}
+
+/// Whether the weights sweep the cache, and are hardly wanted again.
+bool Estimate::streamsWeights() const {
+  return getWeightBytes() > hopper::kCacheBytes / 5.0 &&
+         tiling.tiles < 1.1 * tiling.activeGroups;
+}
+
 double Estimate::getMemoryTime() const {
   /// The part of a group's later tiles that misses the weights in the cache.
   constexpr double kRereadShare = 0.2;
@@ -259,15 +271,31 @@ double CostModel::estimateWaves(const Schedule &schedule) {
       .waves;
 }
 
-/// Yes if the weights would sweep the cache and are not wanted again, while the
-/// result can stay there for the next kernel.
+/// Yes if they stream by, and either the result can stay for the next kernel,
+/// or the tokens for the next expert.
 bool CostModel::shouldEvictWeights(const Schedule &schedule) {
-  constexpr double kCacheBytes = 20e6;
+  /// Below this share of the weights' bytes, reading tokens again hardly
+  /// counts.
+  constexpr double kGatheredShare = 0.02;
+  Estimate estimate{product, schedule, uniform.tile(schedule, product.factors),
+                    processors};
+  double tokenBytes = real(product.depth) * estimate.rowBytes;
+  bool keepsTokens =
+      product.gathers &&
+      real(product.numTokens) * tokenBytes < hopper::kCacheBytes &&
+      estimate.numRows * tokenBytes >
+          kGatheredShare * estimate.getWeightBytes();
+  bool keepsResult =
+      schedule.blocks == 1 && estimate.getOutputBytes() < hopper::kCacheBytes;
+  return estimate.streamsWeights() && (keepsTokens || keepsResult);
+}
+
+/// Yes if they stream by after a sort, and an expert is not unlikely to be
+/// chosen.
+bool CostModel::shouldPrefetchWeights(const Schedule &schedule) {
+  constexpr double kLeastChance = 0.2;
   const Tiling &tiling = uniform.tile(schedule, product.factors);
-  Estimate estimate{product, schedule, tiling, processors};
-  double weightBytes = tiling.activeGroups * estimate.columns *
-                       real(product.depth) * estimate.weightBytes;
-  return weightBytes > kCacheBytes / 2 &&
-         tiling.tiles < 1.1 * tiling.activeGroups &&
-         estimate.getOutputBytes() < kCacheBytes;
+  return product.gathers && product.numTokens > 1 &&
+         tiling.activeGroups > kLeastChance * real(product.numGroups) &&
+         Estimate{product, schedule, tiling, processors}.streamsWeights();
 }

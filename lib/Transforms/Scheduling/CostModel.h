@@ -52,6 +52,9 @@ public:
   /// Whether the cache is better spent on rows than on weights.
   bool shouldEvictWeights(const Schedule &schedule);
 
+  /// Whether to fetch the first experts before anything has chosen them.
+  bool shouldPrefetchWeights(const Schedule &schedule);
+
 private:
   Product product;
   double processors;

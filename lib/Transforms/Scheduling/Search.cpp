@@ -128,6 +128,8 @@ static bool complete(Schedule &schedule, const Product &product,
   double waves = model.estimateWaves(schedule);
   if (!forced.contains("evict"))
     schedule.evict = model.shouldEvictWeights(schedule);
+  if (!forced.contains("prefetch"))
+    schedule.prefetch = model.shouldPrefetchWeights(schedule);
   // A single token's items are all alike.
   constexpr double kWavesForQueue = 2.5;
   if (!forced.contains("queue"))
@@ -181,7 +183,7 @@ static std::optional<Schedule> findSubstitute(const Schedule &best,
                                               ArrayRef<Schedule> known,
                                               const Product &product,
                                               CostModel &model) {
-  constexpr int64_t kManyAccumulators = 96;
+  constexpr int64_t kManyAccumulators = 144;
   constexpr double kTolerance = 1.02;
   // A dense product is a small part of its layer, but that of a few
   // microseconds is the router, which all else waits for.
@@ -195,9 +197,16 @@ static std::optional<Schedule> findSubstitute(const Schedule &best,
     return std::nullopt;
   std::optional<Schedule> substitute;
   double limit = time * (product.isDense ? kDenseTolerance : kTolerance);
+  // The model hardly sees what these fields are worth. Kernels that expand
+  // their
+  // weights are the slowest to assemble, and too busy to gain from the cache.
+  bool minds = !product.factors.expands();
+  auto getHabits = [&](const Schedule &s) {
+    return std::tuple(s.queue, minds && s.evict, minds && s.prefetch);
+  };
   for (const Schedule &schedule : known)
     if (double cost = model.estimateMicroseconds(schedule);
-        cost <= limit && schedule.evict == best.evict)
+        cost <= limit && getHabits(schedule) == getHabits(best))
       std::tie(limit, substitute) = std::pair(cost, schedule);
   return substitute;
 }

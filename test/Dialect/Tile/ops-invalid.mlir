@@ -195,6 +195,23 @@ func.func @increment_of_a_run(%b: memref<4xi32>, %i: i32) {
 
 // -----
 
+func.func @discard_of_an_argument(%b: memref<4x64xf16>, %rows: vector<32xi32>, %i: i32) {
+  // expected-error @below {{expected a dense tile.buffer of two dimensions}}
+  tile.discard %b[%rows, %i] length 64 : vector<32xi32>, memref<4x64xf16>
+  return
+}
+
+// -----
+
+func.func @discard_of_too_much(%rows: vector<32xi32>, %i: i32) {
+  %b = tile.buffer : memref<4x64xf16>
+  // expected-error @below {{expected a length of at most 2097152}}
+  tile.discard %b[%rows, %i] length 4000000 : vector<32xi32>, memref<4x64xf16>
+  return
+}
+
+// -----
+
 func.func @op_after_product(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x64x32xf16>) {
   tile.kernel "k" {
     tile.for_each %i < %n max 1 {
