@@ -103,6 +103,8 @@ struct Manifest {
     std::string name;
     int32_t threads;
     int32_t sharedBytes;
+    /// Empty if the module does not say.
+    std::vector<size_t> argumentBytes;
   };
   /// `unit` and `schedule` are empty unless it is a product.
   struct Launch {

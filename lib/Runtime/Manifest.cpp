@@ -97,7 +97,8 @@ Result<Manifest> Manifest::parse(std::string_view text) {
     manifest.weights.push_back(readRecipe(weight));
   for (const json &kernel : root["gpu_kernels"])
     manifest.gpuKernels.push_back(
-        {kernel["name"], kernel["threads"], kernel["shared_bytes"]});
+        {kernel["name"], kernel["threads"], kernel["shared_bytes"],
+         kernel.value("argument_bytes", std::vector<size_t>())});
   for (const json &variant : root["variants"])
     manifest.variants.push_back(readVariant(variant));
   return manifest;

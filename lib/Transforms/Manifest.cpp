@@ -146,6 +146,15 @@ static json::Object describeVariant(func::FuncOp variant) {
       {"launches", std::move(launches)}};
 }
 
+static json::Array listArgumentBytes(tile::LaunchOp launch) {
+  json::Array sizes;
+  for (Type type : launch.getArguments().getTypes())
+    sizes.push_back(isa<tile::TensorMapType>(type) ? moert::kTensorMapBytes
+                    : isa<MemRefType>(type)        ? 8
+                                                   : 4);
+  return sizes;
+}
+
 std::string moe::writeManifest(const ModuleIndex &index) {
   json::Array variants;
   for (func::FuncOp variant : index.variants)
@@ -158,7 +167,8 @@ std::string moe::writeManifest(const ModuleIndex &index) {
     kernels.push_back(
         json::Object{{"name", launch.getKernel().getLeafReference().getValue()},
                      {"threads", launch.getThreads()},
-                     {"shared_bytes", launch.getSharedBytes()}});
+                     {"shared_bytes", launch.getSharedBytes()},
+                     {"argument_bytes", listArgumentBytes(launch)}});
 
   func::FuncOp first = index.variants.front();
   MeshAttr mesh = getMesh(first);

@@ -18,17 +18,19 @@ _is_tracing = torch._C._is_tracing
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-def is_watched(tensor: Tensor) -> bool:
+def is_watched(*tensors: Tensor) -> bool:
     """Whether a compiler, a mode or autograd needs to see the op. Otherwise a call goes round the
     dispatcher, which costs as much as the launches."""
-    return bool(
-        _is_compiling()
-        or type(tensor) is not Tensor
-        or _has_torch_function(tensor)
-        or _count_dispatch_modes()
-        or _is_tracing()
-        or (tensor.requires_grad and _is_grad_enabled())
-    )
+    if _is_compiling() or _count_dispatch_modes() or _is_tracing():
+        return True
+    for tensor in tensors:
+        if (
+            type(tensor) is not Tensor
+            or _has_torch_function(tensor)
+            or (tensor.requires_grad and _is_grad_enabled())
+        ):
+            return True
+    return False
 
 
 class Runner:
@@ -153,15 +155,15 @@ class Runner:
     def call(
         self, inputs: Sequence[Tensor], weights: Tensor, group_tokens: int | None
     ) -> list[Tensor]:
-        is_seen = False
+        if not is_watched(*inputs):
+            return self.run(inputs, weights, group_tokens)
         for tensor in inputs:
             if not isinstance(tensor, Tensor):
                 raise TypeError(
                     "expected the inputs to be all numpy arrays, or all torch tensors, "
                     f"found {type(tensor).__name__}"
                 )
-            is_seen = is_seen or is_watched(tensor)
-        return (self.call_op if is_seen else self.run)(inputs, weights, group_tokens)
+        return self.call_op(inputs, weights, group_tokens)
 
     def call_op(
         self, inputs: Sequence[Tensor], weights: Tensor, group_tokens: int | None

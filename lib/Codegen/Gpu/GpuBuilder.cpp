@@ -4,6 +4,7 @@
 
 #include "Codegen/Builder/Memory.h"
 #include "Codegen/Builder/Numbers.h"
+#include "MoeRuntime/ModuleAbi.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -209,7 +210,7 @@ LLVM::LLVMFuncOp moe::createGpuKernel(tile::KernelOp kernel, KernelTable &table,
       b.getDenseI32ArrayAttr({static_cast<int32_t>(threads), 1, 1}));
   function->setAttr(NVVMDialect::getMinctasmAttrName(), b.getI32IntegerAttr(1));
 
-  constexpr int64_t kTensorMapBytes = 128;
+  using moert::kTensorMapBytes;
   for (unsigned i = captures.size(); i < types.size(); ++i) {
     function.setArgAttr(i, LLVM::LLVMDialect::getByValAttrName(),
                         TypeAttr::get(LLVM::LLVMArrayType::get(

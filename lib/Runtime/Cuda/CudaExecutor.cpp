@@ -100,7 +100,8 @@ Status CudaExecutor::launch(int32_t kernel, int32_t blocks, void **arguments,
                       &early,
                       startsEarly ? 1U : 0U};
   int result =
-      chain ? chain->append(config, functions[kernel], arguments, startsEarly)
+      chain ? chain->append(config, functions[kernel], arguments,
+                            info.argumentBytes, startsEarly)
             : driver.launch(&config, functions[kernel], arguments, nullptr);
   return result == 0 ? Status()
                      : driver.check(result, "launching " + info.name);

@@ -24,22 +24,30 @@ int KernelChain::add(const KernelNode &kernel, bool startsEarly) {
   if (startsEarly)
     edge.fromPort = edge.type = kProgrammatic;
   Handle previous = nodes.empty() ? nullptr : nodes.back().handle;
-  nodes.push_back({node, kernel.function});
+  nodes.push_back({node, kernel.function, settings});
   return previous ? driver.addEdges(graph, &previous, &node, &edge, 1) : 0;
 }
 
 int KernelChain::append(const LaunchConfig &config, Handle function,
-                        void **arguments, bool startsEarly) {
+                        void **arguments, const std::vector<size_t> &sizes,
+                        bool startsEarly) {
   KernelNode kernel{function,
                     {config.grid[0], config.grid[1], config.grid[2]},
                     {config.block[0], config.block[1], config.block[2]},
                     config.sharedBytes,
                     arguments};
+  settings.assign(reinterpret_cast<const char *>(config.grid),
+                  sizeof(config.grid));
+  for (size_t i = 0; i < sizes.size(); ++i)
+    settings.append(static_cast<const char *>(arguments[i]), sizes[i]);
   size_t index = numAppended++;
   if (!executable)
     return add(kernel, startsEarly);
   if (index >= nodes.size() || nodes[index].function != function)
     return kInvalidValue;
+  if (!sizes.empty() && nodes[index].settings == settings)
+    return 0;
+  nodes[index].settings.swap(settings);
   return driver.updateKernel(executable, nodes[index].handle, &kernel);
 }
 

@@ -21,18 +21,21 @@ public:
   ~KernelChain();
 
   /// After its first launch, a chain can only be given the same kernels again,
-  /// with other blocks and arguments. Launches so far keep theirs.
+  /// with other numbers of blocks and arguments. Launches so far keep theirs.
   void rewind() { numAppended = 0; }
-  /// Copies the arguments. A kernel that `startsEarly` waits for its
-  /// predecessor itself.
+  /// Copies the arguments. If their `sizes` are known, a kernel that has them
+  /// already costs nothing. One that `startsEarly` waits for its predecessor
+  /// itself.
   int append(const LaunchConfig &config, Handle function, void **arguments,
-             bool startsEarly);
+             const std::vector<size_t> &sizes, bool startsEarly);
   int launch(Handle stream);
 
 private:
   struct Node {
     Handle handle;
     Handle function;
+    /// Its blocks and arguments.
+    std::string settings;
   };
 
   int add(const KernelNode &kernel, bool startsEarly);
@@ -42,6 +45,8 @@ private:
   Handle executable = nullptr;
   std::vector<Node> nodes;
   size_t numAppended = 0;
+  /// Those of the kernel that is being appended.
+  std::string settings;
 };
 
 /// Appends a forward's kernels to `chain`, and runs nothing. `executor` must be
