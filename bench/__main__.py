@@ -64,6 +64,8 @@ def main() -> None:
             fetch.fetch()
     except (BenchError, OSError) as error:
         sys.exit(f"bench: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,8 @@ def _serve(produce: Callable[[], Iterable[object]], pipe: Connection) -> None:
             pipe.send(value)
     except BenchError as error:
         pipe.send(ChildError(str(error)))
+    except KeyboardInterrupt:
+        pass  # The terminal has told the parent too.
     except Exception as error:
         traceback.print_exc()
         pipe.send(ChildError(describe(error)))

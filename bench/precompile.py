@@ -58,8 +58,9 @@ def _collect(names: list[str], jobs: list[Job]) -> None:
 def _start_worker(device: int, target: Any) -> None:
     # moe-run is timed meanwhile, and must not wait for a core.
     os.nice(19)
-    # The pool cannot end a worker that turns this signal into an exception, as its parent does.
+    # The pool cannot end a worker that turns a signal into an exception, as its parent does.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     driver = triton.runtime.driver.active
     driver.get_current_device = lambda: device
     driver.get_current_target = lambda: target

@@ -3,7 +3,10 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +23,8 @@ def act(items):
             raise BenchError("no luck")
         if item == "die":
             os.kill(os.getpid(), signal.SIGKILL)
+        if item == "interrupt":
+            raise KeyboardInterrupt
         if item == "hang":
             time.sleep(60)
         yield item.upper()
@@ -36,6 +41,26 @@ def act(items):
 def test_a_lost_process_costs_one_item(item, reason):
     values = [str(value) for _, value in map_isolated(act, ["a", item, "b"], 2)]
     assert values == ["A", reason, "B"]
+
+
+def test_an_interrupted_child_is_quiet(capfd):
+    values = [str(value) for _, value in map_isolated(act, ["interrupt"], 2)]
+    assert values == ["its process ended with status 0"]
+    assert capfd.readouterr().err == ""
+
+
+def test_an_interrupted_command_is_quiet(tmp_path):
+    program = tmp_path / "moe-run"
+    program.write_text("#!/bin/sh\nkill -INT $PPID\nexec sleep 5\n")
+    program.chmod(0o755)
+    result = subprocess.run(
+        [sys.executable, "-m", "bench", "sweep", "--moe-run", program, "--json", tmp_path / "a"],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    assert (result.returncode, result.stderr) == (130, "")
 
 
 def test_repeated_losses_end_the_attempts():
