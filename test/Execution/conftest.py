@@ -42,7 +42,7 @@ def private_cache(tmp_path_factory):
         folder = folder.parent
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MOE_CACHE_DIR", str(folder / "cache"))
-        yield
+        yield folder / "cache"
 
 
 @pytest.fixture(scope="session")

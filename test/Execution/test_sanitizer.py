@@ -1,5 +1,7 @@
 """compute-sanitizer finds nothing in any family of kernels."""
 
+import fcntl
+
 import pytest
 
 from harness import FIXTURE_NAMES, FIXTURES, Case, Shape
@@ -32,12 +34,16 @@ SHAPE = Shape(584, 328, 8, 2)
 
 
 @pytest.fixture
-def sanitize(cuda, cuda_tool, tool):
-    def sanitize(*args):
+def sanitize(cuda, cuda_tool, tool, private_cache):
+    def sanitize(*args, barriers=2048, options=()):
+        """synccheck's default for `barriers` overflows. Its tables can fill most of an H100, and
+        take more for every launch in flight, so its runs take turns."""
         launcher = [cuda_tool("compute-sanitizer"), "--tool", tool, "--error-exitcode", "9"]
-        # The default is too few for the rings, and each takes a megabyte of the GPU's memory.
-        launcher += ["--num-cuda-barriers", "2048"] * (tool == "synccheck")
-        result = cuda(*args, launcher=launcher)
+        with open(private_cache.with_name("synccheck.lock"), "w") as lock:
+            if tool == "synccheck":
+                launcher += ["--num-cuda-barriers", str(barriers)]
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            result = cuda(*args, launcher=[*launcher, *options])
         assert "ERROR SUMMARY: 0 errors" in result.stdout + result.stderr
 
     return sanitize
@@ -75,7 +81,7 @@ def test_forced_schedules(sanitize, tmp_path):
 @pytest.mark.parametrize("name", ["fp8-block", "int8", "w4a8-zeros", "awq"])
 def test_quantised(sanitize, tmp_path, name):
     config = Shape(592, 336, 8, 2).write_config(tmp_path, quantization_config=SCHEMES[name])
-    sanitize(config, "--tokens", "1,41,2100", "--check")
+    sanitize(config, "--tokens", "1,41,2100", "--check", barriers=16384)
 
 
 @both_tools
@@ -97,3 +103,12 @@ def test_dispatcher(sanitize, tmp_path, dispatcher):
     """One rank's kernels. With the others, NCCL's kernels would be checked too."""
     options = [*plan(2, 2, dispatcher), "--tokens", 37, "--solo", "--bench", "--quick"]
     sanitize(Shape(72, 64, 8, 2).write_config(tmp_path), *options)
+
+
+@both_tools
+@pytest.mark.ranks
+def test_peer_memory(sanitize, tmp_path):
+    """Only real ranks signal and wait. NCCL connects them, and is not ours to check."""
+    ours = ["--kernel-name", "kns=kernel_", "--report-api-errors", "no"]
+    options = [*plan(1, 2, "low-latency"), "--tokens", 37, "--check"]
+    sanitize(Shape(72, 64, 8, 2).write_config(tmp_path), *options, options=ours)
