@@ -130,6 +130,14 @@ def test_spent_rows_are_discarded(moe_run, run, tmp_path, hidden, width):
     run.check(config, [257], "--max-tokens", 512)
 
 
+def test_huge_layers_discard_nothing(moe_run, tmp_path):
+    """They would gain nothing that shows, and compile their largest kernels twice."""
+    config = Shape(7168, 2048, 256, 8).write_config(tmp_path)
+    ir = moe_run(config, "--target", "sm_90a", "--tokens", 1024, "--emit", "tile").stdout
+    assert "tile.matmul" in ir
+    assert "tile.discard" not in ir
+
+
 def test_only_likely_experts_are_prefetched(moe_run, tmp_path):
     config = GRID["qwen3-30b"].write_config(tmp_path)
     ir = moe_run(config, "--target", "sm_90a", "--tokens", "1,2,128", "--emit", "tile").stdout

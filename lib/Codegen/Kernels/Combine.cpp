@@ -57,12 +57,18 @@ Val moe::emitCombination(HostFunction &host, FusedCombineOp op,
 static SmallVector<Value> listSpentRows(HostFunction &host, FusedCombineOp op) {
   constexpr int64_t kFewestBytes = 1 << 20;
   constexpr int64_t kMostBytes = 8 * hopper::kCacheBytes;
+  /// Beside more weights than this, the gain is not worth compiling the
+  /// products in two forms.
+  constexpr int64_t kMostWeights = 1 << 30;
   SmallVector<Value> buffers;
   TargetAttr target = getTarget(op);
   if (!target || target.getKind() != DeviceKind::Hopper || op.getApart() ||
       !op.getPlan().getDefiningOp<SortOp>())
     return buffers;
   Value rows = op.getRows();
+  if (auto last = rows.getDefiningOp<FusedGemmOp>();
+      last && last.getWeightType().getNumElements() > kMostWeights)
+    return buffers;
   while (rows && rows.hasOneUse() && getPlanOf(rows) == op.getPlan()) {
     Value buffer = host.bufferOf(rows);
     int64_t bytes = tile::getSizeInBytes(cast<MemRefType>(buffer.getType()));

@@ -197,10 +197,11 @@ static std::optional<Schedule> findSubstitute(const Schedule &best,
     return std::nullopt;
   std::optional<Schedule> substitute;
   double limit = time * (product.isDense ? kDenseTolerance : kTolerance);
-  // The model hardly sees what these fields are worth. Kernels that expand
-  // their
-  // weights are the slowest to assemble, and too busy to gain from the cache.
-  bool minds = !product.factors.expands();
+  // The model hardly sees what these fields are worth. The cache saves a few
+  // microseconds, which is nothing to a long product, and less to one that is
+  // busy expanding its weights.
+  constexpr double kVeryLongMicroseconds = 2000;
+  bool minds = time < kVeryLongMicroseconds && !product.factors.expands();
   auto getHabits = [&](const Schedule &s) {
     return std::tuple(s.queue, minds && s.evict, minds && s.prefetch);
   };
