@@ -7,7 +7,6 @@ using moert::fail;
 
 Status Inputs::prepare() {
   constexpr int64_t kSmallBatch = 16;
-  int64_t limit = options.maxTokens ? options.maxTokens : model.maxTokens;
   counts = options.tokens;
   if (!options.input.empty()) {
     MOE_ASSIGN(Batch batch, readBatch(options, model));
@@ -23,7 +22,7 @@ Status Inputs::prepare() {
     return fail("--rank-tokens adds up to ", total, ", but ", options.input,
                 " holds ", counts[0], " tokens");
   if (counts.empty())
-    counts = {limit ? std::min(limit, kSmallBatch) : kSmallBatch};
+    counts = {model.maxTokens ? std::min(model.maxTokens, kSmallBatch) : kSmallBatch};
   return {};
 }
 

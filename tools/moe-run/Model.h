@@ -35,7 +35,7 @@ struct Model {
   /// of.
   int64_t numExperts = 1;
   int64_t numGroups = 1;
-  /// The layer's own `moe.max_tokens`, or 0.
+  /// `--max-tokens`, else the layer's own `moe.max_tokens`, else 0.
   int64_t maxTokens = 0;
 };
 

@@ -25,13 +25,12 @@ std::vector<int64_t> moerun::getGroupTokens(const Options &options,
 }
 
 Status Program::checkCounts(ArrayRef<int64_t> counts) const {
-  int64_t limit = options.maxTokens ? options.maxTokens : model.maxTokens;
   for (int64_t count : counts)
-    if (limit && count > limit)
+    if (model.maxTokens && count > model.maxTokens)
       return fail("cannot run ", count, " tokens",
                   options.splitsTokens ? " on a rank: " : ": ",
                   options.maxTokens ? "--max-tokens" : "moe.max_tokens", " is ",
-                  limit);
+                  model.maxTokens);
   return {};
 }
 
