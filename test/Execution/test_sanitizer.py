@@ -6,7 +6,7 @@ import pytest
 
 from harness import FIXTURE_NAMES, FIXTURES, Case, Shape
 from quantised import SCHEMES
-from sharded import DISPATCHERS, plan
+from sharded import DISPATCHERS, EXCHANGES, plan
 
 pytestmark = pytest.mark.gpu
 
@@ -99,16 +99,18 @@ def test_placement(sanitize, tmp_path):
 
 @both_tools
 @pytest.mark.parametrize("dispatcher", DISPATCHERS)
-def test_dispatcher(sanitize, tmp_path, dispatcher):
-    """One rank's kernels. With the others, NCCL's kernels would be checked too."""
+def test_one_rank(sanitize, tmp_path, tool, dispatcher):
+    """Only a benchmark runs a rank alone, and it has many launches in flight."""
+    in_turn = ["--force-synchronization-limit", "1"] if tool == "synccheck" else []
     options = [*plan(2, 2, dispatcher), "--tokens", 37, "--solo", "--bench", "--quick"]
-    sanitize(Shape(72, 64, 8, 2).write_config(tmp_path), *options)
+    sanitize(Shape(72, 64, 8, 2).write_config(tmp_path), *options, options=in_turn)
 
 
 @both_tools
 @pytest.mark.ranks
-def test_peer_memory(sanitize, tmp_path):
+@pytest.mark.parametrize("dispatcher", EXCHANGES)
+def test_all_ranks(sanitize, tmp_path, dispatcher):
     """Only real ranks signal and wait. NCCL connects them, and is not ours to check."""
     ours = ["--kernel-name", "kns=kernel_", "--report-api-errors", "no"]
-    options = [*plan(1, 2, "low-latency"), "--tokens", 37, "--check"]
+    options = [*plan(1, 2, dispatcher), "--tokens", 37, "--check"]
     sanitize(Shape(72, 64, 8, 2).write_config(tmp_path), *options, options=ours)
