@@ -22,7 +22,8 @@ Status Inputs::prepare() {
     return fail("--rank-tokens adds up to ", total, ", but ", options.input,
                 " holds ", counts[0], " tokens");
   if (counts.empty())
-    counts = {model.maxTokens ? std::min(model.maxTokens, kSmallBatch) : kSmallBatch};
+    counts = {model.maxTokens ? std::min(model.maxTokens, kSmallBatch)
+                              : kSmallBatch};
   return {};
 }
 

@@ -125,7 +125,8 @@ static Status describeLayer(const Options &options, func::FuncOp layer,
     (port.isResult ? model.outputs : model.inputs).push_back(describe(port));
   for (Value argument : layer.getArguments())
     model.idRanges.push_back(findIdRange(argument));
-  model.maxTokens = options.maxTokens ? options.maxTokens : moe::getMaxTokens(layer).value_or(0);
+  model.maxTokens = options.maxTokens ? options.maxTokens
+                                      : moe::getMaxTokens(layer).value_or(0);
   if (auto all = layer.getOps<moe::DispatchOp>(); !all.empty()) {
     moe::DispatchOp dispatch = *all.begin();
     model.numExperts = dispatch.getRows().getType().getNumGroups();
