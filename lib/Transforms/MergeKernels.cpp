@@ -114,8 +114,10 @@ static void repeatIn(tile::KernelOp next, tile::KernelOp small,
   bool isRepeatable = true;
   small.walk([&](Operation *op) {
     auto phase = dyn_cast<tile::ForEachOp>(op);
-    isRepeatable &= !isa<tile::IncrementOp, tile::SignalOp, tile::WaitOp>(op) &&
-                    (!phase || phase.getMaxCount() <= kMaxRepeatedItems);
+    isRepeatable &=
+        !isa<tile::IncrementOp, tile::DiscardOp, tile::SignalOp, tile::WaitOp>(
+            op) &&
+        (!phase || phase.getMaxCount() <= kMaxRepeatedItems);
     if (auto store = dyn_cast<tile::StoreOp>(op))
       written.insert(store.getBuffer());
     if (auto load = dyn_cast<tile::LoadOp>(op))

@@ -171,6 +171,28 @@ module attributes {moe.target = #moe.target<kind = sm_90a, processors = 16>} {
     return
   }
 
+  // A late block would read what an early one has given up.
+  // CHECK-LABEL: func @discards
+  // CHECK:         tile.kernel "small" {
+  // CHECK:         tile.kernel "large" {
+  func.func @discards(%n: i32, %at: vector<32xi32>) {
+    %rows = tile.buffer : memref<4x32xi32>
+    %list = tile.buffer : memref<4xi32>
+    tile.kernel "small" {
+      tile.for_each %i < %n max 1 {
+        %v = tile.load %rows[%i, %i] : i32, memref<4x32xi32>[i32, i32]
+        tile.store %v, %list[%i] : i32, memref<4xi32>[i32]
+        tile.discard %rows[%at, %i] length 32 : vector<32xi32>, memref<4x32xi32>
+      }
+    }
+    tile.kernel "large" {
+      tile.for_each %i < %n max 64 {
+        %v = tile.load %list[%n] : i32, memref<4xi32>[i32]
+      }
+    }
+    return
+  }
+
   // A late block would read what an early one has written.
   // CHECK-LABEL: func @overwrites_the_source
   // CHECK:         tile.kernel "small" {
