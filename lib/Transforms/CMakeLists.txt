@@ -16,6 +16,7 @@ moe_add_library(MoeTransforms SOURCES
   PlanWorkspace.cpp
   QuantizeInputs.cpp
   Scheduling/CostModel.cpp
+  Scheduling/Discards.cpp
   Scheduling/Overrides.cpp
   Scheduling/Search.cpp
   Scheduling/Tiling.cpp

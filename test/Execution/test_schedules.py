@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from harness import DEADLINE_SECONDS, GRID, Shape
-from quantised import SCHEMES
+from quantised import CONVERSIONS, SCHEMES
 
 FIELDS = ["rows", "step", "columns", "consumers", "depth", "stages", "splits"]
 # Each extreme of each field, both kinds of store, and the limits of registers and shared memory.
@@ -128,6 +128,29 @@ def test_spent_rows_are_discarded(moe_run, run, tmp_path, hidden, width):
     assert ("discard.global.L2" in ptx) == ("L2::evict_last" in ptx) == (hidden != 328)
     # The buffers are sized for 512 tokens.
     run.check(config, [257], "--max-tokens", 512)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "schedule", "count"),
+    [(8, "", 0), (8, "discard=1", 2), (1024, "", 2), (1024, "discard=0", 0)],
+)
+@pytest.mark.parametrize("scheme", [[], ["--quantize", "fp8"]])
+def test_discards_can_be_forced(moe_run, tmp_path, scheme, tokens, schedule, count):
+    config = Shape(512, 512, 4, 4).write_config(tmp_path)
+    options = ["--target", "sm_90a", "--tokens", tokens, f"--schedule={schedule}", *scheme]
+    assert moe_run(config, *options, "--emit", "tile").stdout.count("tile.discard") == count
+
+
+@pytest.mark.parametrize(
+    "backend", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize(
+    ("scheme", "limit"), [([], None), (["--quantize", "fp8"], CONVERSIONS["fp8"])]
+)
+def test_forced_discards_lose_nothing(run, tmp_path, scheme, limit):
+    """Small batches have kernels that repeat their routing, and a single token is not sorted."""
+    config = Shape(256, 128, 8, 3).write_config(tmp_path)
+    run.check(config, [1, 2, 41], "--schedule", "discard=1", *scheme, limit=limit)
 
 
 def test_huge_layers_discard_nothing(moe_run, tmp_path):

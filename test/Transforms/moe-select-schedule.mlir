@@ -64,6 +64,11 @@
 // PAIRS: [@gate, @up] {{.*}} rows = 32, {{.*}} consumers = 2, teams = 2, blocks = 2, queue = 1, evict = 1>
 // PAIRS: [@down] {{.*}} rows = 16, {{.*}} consumers = 2, teams = 2, blocks = 2>
 
+// Any rows that end in a sum can be discarded, or left alone.
+// RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a token-counts=1 max-tokens=1024 \
+// RUN:   force='gate_up.discard=1 down.discard=0'" | FileCheck %s --check-prefix=DISCARD --implicit-check-not=discard
+// DISCARD-COUNT-2: [@gate, @up] {{.*}} discard = 1>
+
 // The smallest and the largest batch cut the router's sum at the same places.
 // RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a batch-invariant token-counts=1 max-tokens=8192" \
 // RUN:   | FileCheck %s --check-prefix=INVARIANT
@@ -76,7 +81,7 @@
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=height=8 2>&1 | FileCheck %s --check-prefix=FIELD
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=rows=-8 2>&1 | FileCheck %s --check-prefix=FIELD
 // FIELD:      error: cannot force '{{height=8|rows=-8}}': expected a field, '=' and a number;
-// FIELD-SAME: the fields are rows, step, columns, splits, depth, stages, consumers, teams, blocks, queue, evict, prefetch
+// FIELD-SAME: the fields are rows, step, columns, splits, depth, stages, consumers, teams, blocks, queue, evict, prefetch, discard
 
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=up.rows=8 2>&1 | FileCheck %s --check-prefix=PRODUCT
 // PRODUCT: error: cannot force 'up.rows=8': no such product; the layer has router, gate_up, down
@@ -90,6 +95,10 @@
 // RUN: not moe-opt %{layer} --moe-select-schedule="target=sm_90a force=router.queue=1" 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=QUEUE
 // QUEUE: error: no schedule has the forced fields for router: expected a queue only for routed experts
+
+// RUN: not moe-opt %{layer} --moe-select-schedule="target=sm_90a force=router.discard=1" 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=NO-SUM
+// NO-SUM: error: no schedule has the forced fields for router: expected a discard only of rows that go through products alone to a sum on their rank
 
 // RUN: not moe-opt %{layer} --moe-select-schedule="target=sm_90a force=teams=0" 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=RANGE

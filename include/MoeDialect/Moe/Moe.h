@@ -68,6 +68,15 @@ struct PlanShape {
 };
 std::optional<PlanShape> getPlanShape(Value plan);
 
+/// A product's result, or the codes that it is rounded to.
+struct SpentRows {
+  FusedGemmOp product;
+  Value rows;
+};
+/// The rows that lead to `op` alone, the last first. Each belongs to one token,
+/// whose sum is the end of its use. Empty unless `op` is a kernel of its own.
+SmallVector<SpentRows> listSpentRows(FusedCombineOp op);
+
 /// Whose tokens a value has: those that the function is given, this rank's
 /// share of them, or those that a `moe.send` brings.
 enum class Domain : uint8_t { Given, Share, Received };

@@ -27,6 +27,7 @@ struct Schedule {
   int64_t queue = 0;
   int64_t evict = 0;
   int64_t prefetch = 0;
+  int64_t discard = 0;
 
   static Schedule from(ScheduleAttr attr);
   ScheduleAttr toAttr(MLIRContext *context) const;

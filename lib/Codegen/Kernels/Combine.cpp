@@ -51,37 +51,6 @@ Val moe::emitCombination(HostFunction &host, FusedCombineOp op,
   return emitScalarBody(host, op.getBody(), sum, op.getExtras(), run);
 }
 
-/// The buffers of rows that nothing reads after `op`, if it pays to discard
-/// them. That costs time for every line, and saves it for those still in the
-/// cache.
-static SmallVector<Value> listSpentRows(HostFunction &host, FusedCombineOp op) {
-  constexpr int64_t kFewestBytes = 1 << 20;
-  constexpr int64_t kMostBytes = 8 * hopper::kCacheBytes;
-  /// Beside more weights than this, the gain is not worth compiling the
-  /// products in two forms.
-  constexpr int64_t kMostWeights = 1 << 30;
-  SmallVector<Value> buffers;
-  TargetAttr target = getTarget(op);
-  if (!target || target.getKind() != DeviceKind::Hopper || op.getApart() ||
-      !op.getPlan().getDefiningOp<SortOp>())
-    return buffers;
-  Value rows = op.getRows();
-  if (auto last = rows.getDefiningOp<FusedGemmOp>();
-      last && last.getWeightType().getNumElements() > kMostWeights)
-    return buffers;
-  while (rows && rows.hasOneUse() && getPlanOf(rows) == op.getPlan()) {
-    Value buffer = host.bufferOf(rows);
-    int64_t bytes = tile::getSizeInBytes(cast<MemRefType>(buffer.getType()));
-    if (bytes > kMostBytes)
-      break;
-    if (bytes >= kFewestBytes)
-      buffers.push_back(buffer);
-    auto product = rows.getDefiningOp<FusedGemmOp>();
-    rows = product ? product.getInput() : Value();
-  }
-  return buffers;
-}
-
 /// Gives up this run's share of the token's rows in `buffer`. Where that is as
 /// wide as the result, the share is the run itself.
 static void discardRows(HostFunction &host, FusedCombineOp op, Value buffer,
@@ -106,7 +75,8 @@ void moe::emitKernels(HostFunction &host, FusedCombineOp op) {
   emitRunKernel(host, "combine", op, [&](const Run &run) {
     Val value = emitCombination(host, op, run);
     host.builder().store(value, host.bufferOf(op), {run.row, run.column});
-    for (Value buffer : listSpentRows(host, op))
-      discardRows(host, op, buffer, run);
+    for (auto [product, rows] : listSpentRows(op))
+      if (product.getScheduleAttr().getDiscard())
+        discardRows(host, op, host.bufferOf(rows), run);
   });
 }

@@ -247,10 +247,11 @@ LogicalResult ScheduleAttr::verify(ErrorEmitter emitError, MatmulUnit unit,
                                    int64_t splits, int64_t depth,
                                    int64_t stages, int64_t consumers,
                                    int64_t teams, int64_t blocks, int64_t queue,
-                                   int64_t evict, int64_t prefetch) {
+                                   int64_t evict, int64_t prefetch,
+                                   int64_t discard) {
   std::string violation =
-      Schedule{unit,      rows,  step,   columns, splits, depth,   stages,
-               consumers, teams, blocks, queue,   evict,  prefetch}
+      Schedule{unit,      rows,  step,   columns, splits, depth,    stages,
+               consumers, teams, blocks, queue,   evict,  prefetch, discard}
           .findViolation();
   if (!violation.empty())
     return emitError() << violation;

@@ -48,6 +48,24 @@ std::optional<PlanShape> moe::getPlanShape(Value plan) {
                        mesh.getTp()};
 }
 
+SmallVector<SpentRows> moe::listSpentRows(FusedCombineOp op) {
+  SmallVector<SpentRows> spent;
+  if (op.getApart() || !op.getPlan().getDefiningOp<SortOp>() ||
+      llvm::any_of(op->getUsers(), llvm::IsaPred<ReplyOp>))
+    return spent;
+  Value rows = op.getRows();
+  while (rows.hasOneUse() && getPlanOf(rows) == op.getPlan()) {
+    auto quantiser = rows.getDefiningOp<QuantizeOp>();
+    Value result = quantiser ? quantiser.getInput() : rows;
+    auto product = result.getDefiningOp<FusedGemmOp>();
+    if (!product || !result.hasOneUse())
+      break;
+    spent.push_back({product, rows});
+    rows = product.getInput();
+  }
+  return spent;
+}
+
 Type moe::makeLike(Type type, int64_t width, Type element) {
   if (auto rows = dyn_cast<RowsType>(type))
     return RowsType::get(type.getContext(), rows.getNumGroups(), width,

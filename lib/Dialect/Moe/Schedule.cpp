@@ -35,20 +35,21 @@ constexpr Field kFields[] = {{"rows", &Schedule::rows, 1, 1024, always},
                              {"blocks", &Schedule::blocks, 1, 2, isWgmma},
                              {"queue", &Schedule::queue, 0, 1, isWgmma},
                              {"evict", &Schedule::evict, 0, 1, isWgmma},
-                             {"prefetch", &Schedule::prefetch, 0, 1, isWgmma}};
+                             {"prefetch", &Schedule::prefetch, 0, 1, isWgmma},
+                             {"discard", &Schedule::discard, 0, 1, isWgmma}};
 
 Schedule Schedule::from(ScheduleAttr attr) {
-  return {attr.getUnit(),    attr.getRows(),      attr.getStep(),
-          attr.getColumns(), attr.getSplits(),    attr.getDepth(),
-          attr.getStages(),  attr.getConsumers(), attr.getTeams(),
-          attr.getBlocks(),  attr.getQueue(),     attr.getEvict(),
-          attr.getPrefetch()};
+  return {attr.getUnit(),     attr.getRows(),      attr.getStep(),
+          attr.getColumns(),  attr.getSplits(),    attr.getDepth(),
+          attr.getStages(),   attr.getConsumers(), attr.getTeams(),
+          attr.getBlocks(),   attr.getQueue(),     attr.getEvict(),
+          attr.getPrefetch(), attr.getDiscard()};
 }
 
 ScheduleAttr Schedule::toAttr(MLIRContext *context) const {
   return ScheduleAttr::get(context, unit, rows, step, columns, splits, depth,
                            stages, consumers, teams, blocks, queue, evict,
-                           prefetch);
+                           prefetch, discard);
 }
 
 int64_t *Schedule::findField(StringRef name) {

@@ -2,6 +2,8 @@
 
 #include "Transforms/Scheduling/Search.h"
 
+#include "Transforms/Scheduling/Discards.h"
+
 #include <cmath>
 
 using namespace mlir;
@@ -239,14 +241,22 @@ LogicalResult moe::chooseSchedule(FusedGemmOp op, int64_t numTokens,
     if (!best || cost < bestCost)
       std::tie(bestCost, best) = std::pair(cost, schedule);
   }
-  if (!best)
+  auto refuse = [&] {
     return emitError(op.getLoc(), "no schedule has the forced fields for ")
-           << op.getLabel() << ": " << violation;
+           << op.getLabel() << ": ";
+  };
+  if (!best)
+    return refuse() << violation;
+  if (best->discard && !canDiscard(op))
+    return refuse() << "expected a discard only of rows that go through "
+                       "products alone to a sum on their rank";
   if (std::optional<Schedule> substitute =
           findSubstitute(*best, known, product, model))
     best = substitute;
   else
     known.push_back(*best);
+  if (product.unit == MatmulUnit::Wgmma && !forced.contains("discard"))
+    best->discard = shouldDiscard(op, numTokens);
   op.setScheduleAttr(best->toAttr(target.getContext()));
   return success();
 }

@@ -1,0 +1,47 @@
+//===- Discards.cpp - Rows that need never reach memory -------------------===//
+
+#include "Transforms/Scheduling/Discards.h"
+
+#include "MoeDialect/Moe/Schedule.h"
+
+using namespace mlir;
+using namespace mlir::moe;
+
+/// The spent rows from a sum's back to those of `op`; empty if there are none.
+static SmallVector<SpentRows> listRowsBackTo(FusedGemmOp op) {
+  for (auto sum : op->getBlock()->getOps<FusedCombineOp>()) {
+    SmallVector<SpentRows> spent = listSpentRows(sum);
+    while (!spent.empty() && spent.back().product != op)
+      spent.pop_back();
+    if (!spent.empty())
+      return spent;
+  }
+  return {};
+}
+
+bool moe::canDiscard(FusedGemmOp op) { return !listRowsBackTo(op).empty(); }
+
+/// Discarding costs time for every line, and saves it for those still in the
+/// cache.
+bool moe::shouldDiscard(FusedGemmOp op, int64_t numTokens) {
+  constexpr int64_t kFewestBytes = 1 << 20;
+  constexpr int64_t kMostBytes = 8 * hopper::kCacheBytes;
+  /// Beside more weights than this, the gain is not worth compiling the
+  /// products in two forms.
+  constexpr int64_t kMostWeights = 1 << 30;
+  SmallVector<SpentRows> spent = listRowsBackTo(op);
+  if (spent.empty() ||
+      spent.front().product.getWeightType().getNumElements() > kMostWeights)
+    return false;
+  Value ids = op.getPlan().getDefiningOp<SortOp>().getIds();
+  int64_t numRows = getMaxTokensOf(ids, numTokens) * getWidth(ids.getType());
+  auto getBytes = [&](const SpentRows &own) {
+    Type type = own.rows.getType();
+    return numRows * getWidth(type) *
+           getElementType(type).getIntOrFloatBitWidth() / 8;
+  };
+  return getBytes(spent.back()) >= kFewestBytes &&
+         llvm::all_of(spent, [&](const SpentRows &own) {
+           return getBytes(own) <= kMostBytes;
+         });
+}
