@@ -130,7 +130,7 @@ static int makeToken(Handle *handle) {
 
 template <typename T>
 static int answer(T *into, T value) {
-  *into = value;
+  *into = std::move(value);
   return kSuccess;
 }
 
