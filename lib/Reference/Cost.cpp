@@ -76,11 +76,6 @@ static Result<TrafficByPlan> measureTraffic(Block &body,
   return traffic;
 }
 
-static double getTokenBytes(Value tokens) {
-  Type type = tokens.getType();
-  return getWidth(type) * getElementType(type).getIntOrFloatBitWidth() / 8.0;
-}
-
 Result<LayerCost> moe::measureCost(ModuleOp module,
                                    const moert::TensorSource &weights,
                                    const ReferenceTensors &inputs,
@@ -95,7 +90,7 @@ Result<LayerCost> moe::measureCost(ModuleOp module,
   for (ValueRange ports :
        {ValueRange(body->getArguments()), ValueRange(outputs)})
     for (Value port : ports)
-      cost.bytes += numTokens * getTokenBytes(port);
+      cost.bytes += numTokens * getRowBytes(port);
   // A matrix that two products use need only be fetched once.
   DenseSet<std::pair<Attribute, unsigned>> fetched;
   auto addProduct = [&](auto op, int64_t numRows,

@@ -30,6 +30,8 @@ bool hasTokenShape(Type type);
 /// The width and the element type of a token tensor or of `!moe.rows`.
 int64_t getWidth(Type type);
 Type getElementType(Type type);
+/// The size of one token or row of `value`.
+int64_t getRowBytes(Value value);
 
 /// Tokens if `type` is, and else rows in its groups.
 Type makeLike(Type type, int64_t width, Type element);

@@ -218,6 +218,10 @@ def Moe_FusedCombineOp : Moe_Op<"fused_combine",
     (`extras` `(` $extras^ `:` type($extras) `)`)?
     attr-dict `:` qualified(type($rows)) `->` type($result) $body
   }];
+  let extraClassDeclaration = [{
+    /// Whether a `moe.reply` makes the sums, since it knows where they must go.
+    bool isPartOfReply();
+  }];
   let hasVerifier = 1;
   let hasRegionVerifier = 1;
 }

@@ -69,8 +69,7 @@ static void discardRows(HostFunction &host, FusedCombineOp op, Value buffer,
 }
 
 void moe::emitKernels(HostFunction &host, FusedCombineOp op) {
-  // A reply knows where the sums must go.
-  if (llvm::any_of(op->getUsers(), llvm::IsaPred<ReplyOp>))
+  if (op.isPartOfReply())
     return;
   emitRunKernel(host, "combine", op, [&](const Run &run) {
     Val value = emitCombination(host, op, run);

@@ -173,6 +173,10 @@ LogicalResult FusedGemmOp::verifySymbolUses(SymbolTableCollection &) {
 // FusedCombineOp
 //===----------------------------------------------------------------------===//
 
+bool FusedCombineOp::isPartOfReply() {
+  return llvm::any_of((*this)->getUsers(), llvm::IsaPred<ReplyOp>);
+}
+
 LogicalResult FusedCombineOp::verify() {
   if (failed(verifyOwnPlan(*this, getRows(), getPlan())) ||
       (getRouting() && failed(verifyRouting(*this, getRouting(), getPlan()))) ||

@@ -51,7 +51,7 @@ std::optional<PlanShape> moe::getPlanShape(Value plan) {
 SmallVector<SpentRows> moe::listSpentRows(FusedCombineOp op) {
   SmallVector<SpentRows> spent;
   if (op.getApart() || !op.getPlan().getDefiningOp<SortOp>() ||
-      llvm::any_of(op->getUsers(), llvm::IsaPred<ReplyOp>))
+      op.isPartOfReply())
     return spent;
   Value rows = op.getRows();
   while (rows.hasOneUse() && getPlanOf(rows) == op.getPlan()) {
@@ -64,6 +64,11 @@ SmallVector<SpentRows> moe::listSpentRows(FusedCombineOp op) {
     rows = product.getInput();
   }
   return spent;
+}
+
+int64_t moe::getRowBytes(Value value) {
+  Type type = value.getType();
+  return getWidth(type) * getElementType(type).getIntOrFloatBitWidth() / 8;
 }
 
 Type moe::makeLike(Type type, int64_t width, Type element) {

@@ -36,9 +36,7 @@ bool moe::shouldDiscard(FusedGemmOp op, int64_t numTokens) {
   Value ids = op.getPlan().getDefiningOp<SortOp>().getIds();
   int64_t numRows = getMaxTokensOf(ids, numTokens) * getWidth(ids.getType());
   auto getBytes = [&](const SpentRows &own) {
-    Type type = own.rows.getType();
-    return numRows * getWidth(type) *
-           getElementType(type).getIntOrFloatBitWidth() / 8;
+    return numRows * getRowBytes(own.rows);
   };
   return getBytes(spent.back()) >= kFewestBytes &&
          llvm::all_of(spent, [&](const SpentRows &own) {

@@ -22,11 +22,6 @@ constexpr double kSignalShare = 0.3;
 /// The host waits for the GPU, reads the counts and launches again.
 constexpr double kReadBackMicroseconds = 20;
 
-int64_t moe::getRowBytes(Value value) {
-  Type type = value.getType();
-  return getWidth(type) * getElementType(type).getIntOrFloatBitWidth() / 8;
-}
-
 static double logChoose(double n, double k) {
   return std::lgamma(n + 1) - std::lgamma(k + 1) - std::lgamma(n - k + 1);
 }

@@ -26,8 +26,6 @@ LinkCost estimateExchange(SendOp send, Dispatcher dispatcher, int64_t numTokens,
 LinkCost estimateCollective(Operation *op, int64_t numTokens,
                             const Machine &machine);
 
-int64_t getRowBytes(Value value);
-
 } // namespace mlir::moe
 
 #endif // TRANSFORMS_SHARDING_LINKS_H
