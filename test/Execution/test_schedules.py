@@ -125,7 +125,7 @@ def test_spent_rows_are_discarded(moe_run, run, tmp_path, hidden, width):
     """The simulator fills what is discarded with NaN. Rows of 328 are no whole lines."""
     config = Shape(hidden, width, 4, 4).write_config(tmp_path)
     ptx = moe_run(config, "--target", "sm_90a", "--emit", "ptx", "--max-tokens", 512).stdout
-    assert ("discard.global.L2" in ptx) == ("L2::evict_last" in ptx) == (hidden != 328)
+    assert ("discard.global.L2" in ptx) == (hidden != 328)
     # The buffers are sized for 512 tokens.
     run.check(config, [257], "--max-tokens", 512)
 
@@ -153,12 +153,11 @@ def test_forced_discards_lose_nothing(run, tmp_path, scheme, limit):
     run.check(config, [1, 2, 41], "--schedule", "discard=1", *scheme, limit=limit)
 
 
-def test_huge_layers_discard_nothing(moe_run, tmp_path):
-    """They would gain nothing that shows, and compile their largest kernels twice."""
-    config = Shape(7168, 2048, 256, 8).write_config(tmp_path)
-    ir = moe_run(config, "--target", "sm_90a", "--tokens", 1024, "--emit", "tile").stdout
-    assert "tile.matmul" in ir
-    assert "tile.discard" not in ir
+def test_rows_far_beyond_the_cache_are_not_discarded(moe_run, tmp_path):
+    config = GRID["deepseek-v3-tp8"].write_config(tmp_path)
+    options = ["--target", "sm_90a", "--tokens", "1024,8192", "--emit", "tile"]
+    variants = moe_run(config, *options).stdout.split("func.func")[1:3]
+    assert [text.count("tile.discard") for text in variants] == [2, 0]
 
 
 def test_only_likely_experts_are_prefetched(moe_run, tmp_path):

@@ -216,8 +216,7 @@ module @flags attributes {moe.target = #moe.target<kind = sm_90a, processors = 4
 // -----
 
 // A product that prefetches should start soon, so the small kernel before it
-// releases it at once. Its rows stay in the cache until they are discarded,
-// except those that are no whole lines.
+// releases it at once. Only rows that are whole lines are discarded.
 // CHECK-LABEL: module @cache
 // CHECK:         llvm.func @kernel_list(
 // CHECK:           nvvm.griddepcontrol launch_dependents
@@ -225,8 +224,6 @@ module @flags attributes {moe.target = #moe.target<kind = sm_90a, processors = 4
 // CHECK:         llvm.func @kernel_product(
 // CHECK-NOT:       nvvm.griddepcontrol
 // CHECK:           cp.async.bulk.prefetch.L2
-// CHECK:           L2::evict_last{{.*}}st.global.L2::cache_hint
-// CHECK:           st.global.v4
 // CHECK:         llvm.func @kernel_sum(
 // CHECK:           nvvm.griddepcontrol wait
 // CHECK-NEXT:      nvvm.griddepcontrol launch_dependents

@@ -206,7 +206,7 @@ def Moe_ScheduleAttr : Moe_Attr<"Schedule", "schedule"> {
     | `queue` | `wgmma`: at 1 blocks take their next item from a counter, which keeps items that share data together in time; only for routed experts |
     | `evict` | `wgmma`: at 1 the weights are the first to leave the cache |
     | `prefetch` | `wgmma`: at 1 blocks bring the first weights into the cache while they wait for the kernel before |
-    | `discard` | `wgmma`: at 1 the result's rows are the last to leave the cache, and the `moe.fused_combine` that they lead to drops them from it |
+    | `discard` | `wgmma`: at 1 the `moe.fused_combine` that the result's rows lead to drops them from the cache |
   }];
   let parameters = (ins EnumParameter<Moe_Unit>:$unit, "int64_t":$rows,
                         "int64_t":$step, "int64_t":$columns,

@@ -117,7 +117,8 @@ static Value lower(GpuBuilder &b, tile::IncrementOp op) {
   return b.pack(registers);
 }
 
-bool moe::dropsLines(tile::DiscardOp op) {
+/// Whether `op` gives up whole lines of Hopper's cache.
+static bool dropsLines(tile::DiscardOp op) {
   return std::gcd(op.getLengthAttr().getInt(), getRowWidth(op.getBuffer())) *
              getElementBytes(op.getBuffer()) % hopper::kCacheLineBytes ==
          0;

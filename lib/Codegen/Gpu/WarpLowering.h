@@ -31,9 +31,6 @@ LogicalResult verifyDistributable(Operation *op);
 /// Spreads the vectors within `root` over the lanes of a warp.
 LogicalResult distributeOverLanes(GpuBuilder &b, Operation *root);
 
-/// Whether `op` gives up whole lines of Hopper's cache.
-bool dropsLines(tile::DiscardOp op);
-
 /// Lowers a load of a scalar whose operands are now `indices` and `mask`.
 Val emitScalarLoad(GpuBuilder &b, Value buffer, ArrayRef<Val> indices,
                    Val mask);

@@ -223,12 +223,6 @@ void Epilogue::storeStaged(tile::StoreOp store, ArrayRef<Row> rows,
               });
   b.synchroniseGroup(self.consumer + kFirstEpilogueBarrier, kWarpgroupSize);
 
-  // What will be discarded need never reach memory, and cannot outstay its use.
-  bool staysInCache =
-      llvm::any_of(store.getBuffer().getUsers(), [](Operation *user) {
-        auto discard = dyn_cast<tile::DiscardOp>(user);
-        return discard && dropsLines(discard);
-      });
   int64_t numChunks = numRows * chunksPerRow;
   Val firstColumn = lookup(rows[0], store.getIndices()[1]);
   for (int64_t first = 0; first < numChunks; first += kWarpgroupSize) {
@@ -245,13 +239,7 @@ void Epilogue::storeStaged(tile::StoreOp store, ArrayRef<Row> rows,
     Val offset = getElementOffset(
         b, buffer, {item.firstRow + row + firstRow, firstColumn + position});
     words.append({b.wrap(getElementAddress(b, buffer, offset)), mask});
-    b.ptx(
-        staysInCache
-            ? withCachePolicy(
-                  "evict_last",
-                  "@$5 st.global.L2::cache_hint.v4.b32 [$4], {$0, $1, $2, $3}")
-            : "@$5 st.global.v4.b32 [$4], {$0, $1, $2, $3};",
-        words);
+    b.ptx("@$5 st.global.v4.b32 [$4], {$0, $1, $2, $3};", words);
   }
 }
 

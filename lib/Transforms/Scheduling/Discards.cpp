@@ -26,12 +26,8 @@ bool moe::canDiscard(FusedGemmOp op) { return !listRowsBackTo(op).empty(); }
 bool moe::shouldDiscard(FusedGemmOp op, int64_t numTokens) {
   constexpr int64_t kFewestBytes = 1 << 20;
   constexpr int64_t kMostBytes = 8 * hopper::kCacheBytes;
-  /// Beside more weights than this, the gain is not worth compiling the
-  /// products in two forms.
-  constexpr int64_t kMostWeights = 1 << 30;
   SmallVector<SpentRows> spent = listRowsBackTo(op);
-  if (spent.empty() ||
-      spent.front().product.getWeightType().getNumElements() > kMostWeights)
+  if (spent.empty())
     return false;
   Value ids = op.getPlan().getDefiningOp<SortOp>().getIds();
   int64_t numRows = getMaxTokensOf(ids, numTokens) * getWidth(ids.getType());
