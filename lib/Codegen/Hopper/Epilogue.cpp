@@ -3,7 +3,6 @@
 #include "Codegen/Hopper/Epilogue.h"
 
 #include "Codegen/Builder/Memory.h"
-#include "Codegen/Gpu/WarpLowering.h"
 #include "Codegen/Hopper/WholeRows.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/FormatVariadic.h"
