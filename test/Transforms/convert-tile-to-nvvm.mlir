@@ -176,6 +176,61 @@ module @repeating attributes {moe.target = #moe.target<kind = gpu, processors = 
 
 // -----
 
+// Only the last block of a product fences what all wrote before it. Where there
+// is room, that block has no item.
+// CHECK-LABEL: module @fence
+// CHECK:         tile.launch "few" {{.*}} blocks 3 threads
+// CHECK:         tile.launch "many" {{.*}} blocks 4 threads
+// CHECK:         llvm.func @kernel_few(
+// CHECK-NOT:       {{fence.acq_rel|launch_dependents}}
+// CHECK:           %[[LAST:.+]] = arith.subi
+// CHECK-NEXT:      %[[IS_LAST:.+]] = arith.cmpi eq, %{{.+}}, %[[LAST]]
+// CHECK-NEXT:      scf.if %[[IS_LAST]]
+// CHECK-NEXT:        "fence.acq_rel.gpu;", "~{memory}"
+// CHECK-NEXT:      }
+// CHECK-NEXT:      nvvm.griddepcontrol launch_dependents
+module @fence attributes {moe.target = #moe.target<kind = sm_90a, processors = 4>} {
+  func.func @host(%n: i32, %x: memref<?x128xf16>, %w: memref<1x1x2x64x64xf16>,
+                  %y: memref<?x64xf16>, %list: memref<1xi32>) {
+    %c0 = arith.constant 0 : i32
+    tile.kernel "few" repeating {
+      %slot = tile.buffer : memref<1xi32>
+      tile.for_each %i < %n max 1 {
+        tile.store %i, %slot[%c0] : i32, memref<1xi32>[i32]
+        tile.store %i, %list[%c0] : i32, memref<1xi32>[i32]
+      }
+      tile.for_each %i < %n max 2 {
+        %s = tile.load %slot[%c0] : i32, memref<1xi32>[i32]
+        tile.matmul %x[%i for %n], %w[%s, %c0] split %c0 interleave 8
+            schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
+            : memref<?x128xf16>, memref<1x1x2x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+          tile.store %p, %y[%row, %c0] : vector<64xf32>, memref<?x64xf16>[i32, i32]
+        }
+      }
+    }
+    tile.kernel "many" repeating {
+      %slot = tile.buffer : memref<1xi32>
+      tile.for_each %i < %n max 1 {
+        tile.store %i, %slot[%c0] : i32, memref<1xi32>[i32]
+        tile.store %i, %list[%c0] : i32, memref<1xi32>[i32]
+      }
+      tile.for_each %i < %n max 4 {
+        %s = tile.load %slot[%c0] : i32, memref<1xi32>[i32]
+        tile.matmul %x[%i for %n], %w[%s, %c0] split %c0 interleave 8
+            schedule <unit = wgmma, rows = 8, step = 8, columns = 64, depth = 64, stages = 2>
+            : memref<?x128xf16>, memref<1x1x2x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+          tile.store %p, %y[%row, %c0] : vector<64xf32>, memref<?x64xf16>[i32, i32]
+        }
+      }
+    }
+    return
+  }
+}
+
+// -----
+
 // A flag is written with release and polled with acquire. Neither has a scope,
 // so they order memory for the whole system. A wait also ends if the runtime
 // abandons it.

@@ -27,6 +27,11 @@ using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::hopper;
 
+/// Whether every block runs the phases before the product.
+static bool repeatsPhases(tile::KernelOp kernel, TargetAttr target) {
+  return kernel.getRepeating() && countSpareBlocks(kernel, target) == 0;
+}
+
 namespace {
 
 class Pipeline {
@@ -54,6 +59,7 @@ private:
   Schedule schedule;
   Factors factors;
   int64_t spareBlocks;
+  bool repeats;
   GpuBuilder b;
   IRMapping outer;
   /// Those of the weights, then any of the rows.
@@ -74,7 +80,8 @@ Pipeline::Pipeline(tile::KernelOp kernel, LLVM::LLVMFuncOp function,
     : kernel(kernel), matmul(kernel.getMatmul()),
       schedule(Schedule::from(matmul.getSchedule())),
       factors(matmul.getFactors()),
-      spareBlocks(countSpareBlocks(kernel, target)), b(function, target),
+      spareBlocks(countSpareBlocks(kernel, target)),
+      repeats(repeatsPhases(kernel, target)), b(function, target),
       outer(mapCaptures(b, kernel, captures, function.getArguments())),
       tensorMaps(b.wrap(function.getArguments().drop_front(captures.size()))),
       numWeightMaps(numWeightMaps),
@@ -179,9 +186,11 @@ void Pipeline::emitConsumers(Val warp) {
                                             : warp / kWarpsPerGroup - 1);
   b.waitForPreviousKernel();
   // The next kernel may read what the earlier phases wrote as soon as it
-  // starts.
-  if (kernel.getRepeating() && spareBlocks == 0)
-    b.ptx("fence.acq_rel.gpu;");
+  // starts. All blocks wrote the same, so one fence will do. It lasts until the
+  // block's ring has filled, so it goes to the block with the fewest items.
+  if (repeats)
+    b.when(b.blockId() == b.numBlocks() - 1,
+           [&] { b.ptx("fence.acq_rel.gpu;"); });
   b.releaseNextKernel();
   End end = runRole([&](const WorkItem &item, Ring::Position position) {
     return consumer.consume(item, position);
@@ -221,7 +230,7 @@ LogicalResult Pipeline::emit(bool fetchWeightsEarly, LaunchShape &shape) {
   if (spareBlocks > 0) {
     if (failed(emitSpareBlocks(shape)))
       return failure();
-  } else if (kernel.getRepeating()) {
+  } else if (repeats) {
     b.waitForPreviousKernel();
     if (failed(emitPhases(b, kernel, outer, shape)))
       return failure();
@@ -266,8 +275,10 @@ LogicalResult moe::lowerToHopper(tile::KernelOp kernel, KernelTable &table,
 
   Schedule schedule = Schedule::from(matmul.getSchedule());
   int64_t clusterSize = schedule.blocks;
+  // Where there is room, the block with the consumers' fence gets no item.
   int64_t clusters =
-      std::min(matmul.getParentOp().getMaxCountAttr().getInt(),
+      std::min(matmul.getParentOp().getMaxCountAttr().getInt() +
+                   (repeatsPhases(kernel, target) ? 1 : 0),
                std::max<int64_t>(target.getProcessors() / clusterSize, 1));
   LaunchShape shape{clusters * clusterSize + countSpareBlocks(kernel, target),
                     (1 + schedule.consumers) * kWarpgroupSize,
