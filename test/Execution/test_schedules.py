@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from importlib import metadata
 
 import pytest
 
@@ -35,11 +36,20 @@ SCHEDULES = [
 
 
 @pytest.fixture
+def cuda_12_ptxas():
+    try:
+        package = metadata.distribution("nvidia-cuda-nvcc-cu12")
+    except metadata.PackageNotFoundError:
+        pytest.skip("nvidia-cuda-nvcc-cu12 is not installed")
+    return package.locate_file("nvidia/cuda_nvcc/bin/ptxas")
+
+
+@pytest.fixture
 def assemble(moe_run, cuda_tool, tmp_path):
     """Returns the PTX of a shape and the path of its cubin, if ptxas has no complaint."""
-    ptxas = cuda_tool("ptxas")
+    installed = cuda_tool("ptxas")
 
-    def assemble(shape, *args, **overrides):
+    def assemble(shape, *args, ptxas=installed, **overrides):
         ptx, cubin = tmp_path / "layer.ptx", tmp_path / "layer.cubin"
         config = shape.write_config(tmp_path, **overrides)
         moe_run(config, "--target", "sm_90a", "--emit", "ptx", "-o", ptx, *args)
@@ -88,6 +98,13 @@ def test_quantised_schedules_assemble(assemble, name, shape, operands):
     # Expanded weights meet a few rows through mma.sync, which also names its layouts.
     assert all(operands in kernel.replace(".row.col", "") for kernel in products)
     assert any(re.search(rf"wgmma\.mma_async\S*{operands}", kernel) for kernel in products)
+
+
+@pytest.mark.parametrize("name", [None, "fp8-block", "int8", "fp4"])
+def test_cuda_12_keeps_products_asynchronous(assemble, cuda_12_ptxas, name):
+    scheme = {"quantization_config": SCHEMES[name]} if name else {}
+    ptx, _ = assemble(GRID["qwen3-30b"], "--tokens", "1,8192", ptxas=cuda_12_ptxas, **scheme)
+    assert "wgmma.mma_async" in ptx
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

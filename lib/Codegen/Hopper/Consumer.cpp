@@ -16,6 +16,9 @@ Consumer::Consumer(GpuBuilder &b, Ring &ring, Accumulators &accumulators,
   self.thread = b.threadId() % kWarpgroupSize;
   self.stagingAddress = sharedBase + layout.stagingOffset +
                         index * layout.stagingBytesPerConsumer;
+  // Before CUDA 12.9, ptxas serialises the products if they may read a register
+  // that was never written.
+  accumulators.clear(getBlockRows(schedule));
 }
 
 /// Teams multiply one after the other. Besides keeping the tensor cores to one
