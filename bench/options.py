@@ -60,6 +60,7 @@ class Serve:
 @dataclass(frozen=True)
 class Storage:
     suite: Suite
+    is_transposed: bool
     layers: int
     json: Path
 
@@ -230,6 +231,9 @@ def _parse_storage(arguments: list[str]) -> Storage:
     parser.add_argument("--suite", choices=in_place, default="grid", help="default: grid")
     _add_cell_options(parser)
     parser.add_argument(
+        "--transposed", action="store_true", help="store each matrix as [inputs, outputs]"
+    )
+    parser.add_argument(
         "--layers", type=_parse_count, help="of the first shape, to pack (default: 48; 2 on a CPU)"
     )
     _add_json_option(parser, "weights.json")
@@ -237,7 +241,7 @@ def _parse_storage(arguments: list[str]) -> Storage:
     suite = _narrow(SUITES[options.suite], options)
     _check_blocks(parser, suite)
     layers = options.layers or (2 if suite.device == "cpu" else 48)
-    return Storage(suite, layers, options.json)
+    return Storage(suite, options.transposed, layers, options.json)
 
 
 def parse(arguments: list[str]) -> Run | Report | Sweep | Plans | Serve | Storage | Fetch:

@@ -93,9 +93,11 @@ def _measure_cell(
     return Cell(workload.shape.name, count, in_place, packed)
 
 
-def _measure_job(job: Job) -> Iterator[Cell]:
+def _measure_job(job: Job, is_transposed: bool) -> Iterator[Cell]:
     workload = Workload(job)
     tensors, config = _describe(workload)
+    if is_transposed:
+        tensors |= {name: tensors[name].mT.contiguous().mT for name in ("gate_up", "down")}
     packing = moe_mlir.Experts(tensors, replace(config, packed=True))
     rivals = [
         (moe_mlir.Experts(tensors, config), tensors),
@@ -155,9 +157,10 @@ def measure(command: Storage) -> tuple[list[Cell], Packing]:
     for job in jobs:
         torch.cuda.empty_cache()
         names = (f"{job.shape.name}, {count} tokens" for count in job.tokens)
-        cells += progress.follow(names, _measure_job(job))
+        cells += progress.follow(names, _measure_job(job, command.is_transposed))
         results = {"packing": asdict(packing), "cells": [asdict(cell) for cell in cells]}
-        command.json.write_text(json.dumps({"version": 1, "suite": command.suite.name, **results}))
+        settings = {"suite": command.suite.name, "transposed": command.is_transposed}
+        command.json.write_text(json.dumps({"version": 1, **settings, **results}))
     return cells, packing
 
 

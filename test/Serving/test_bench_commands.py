@@ -64,10 +64,12 @@ def test_spread_tells_tokens_that_are_routed_alike():
     assert serve_weights.find_spread(model, list(steps + 10 * steps[0, 0]), 4) < 0.2
 
 
-def test_weights_times_both_storages(bench):
+@pytest.mark.parametrize("options", [[], ["--transposed"]], ids=["plain", "transposed"])
+def test_weights_times_both_storages(bench, options):
     cells = ["--suite", "cpu", "--shape", "512,256,16,2", "--tokens", "1,16", "--layers", "4"]
-    process, results = bench("weights", *cells)
+    process, results = bench("weights", *cells, *options)
     assert process.returncode == 0, process.stderr
+    assert results["transposed"] == bool(options)
     first, second = (cell["in_place_us"] / cell["packed_us"] for cell in results["cells"])
     assert f"| Geometric mean |  |  |  | {(first * second) ** 0.5:.3f} |" in process.stdout
     assert results["packing"]["layer_bytes"] == 16 * 3 * 512 * 256 * 2

@@ -48,12 +48,14 @@ EPLB = EP | {
     "moe_backend": "triton",
 }
 RETURNED_IDS = {"enable_return_routed_experts": True, "enable_prefix_caching": True}
-GRAPHS = {
-    "enforce_eager": False,
-    "enable_sleep_mode": True,
-    # For the prompts' decoding and their prefill.
-    "compilation_config": {"cudagraph_capture_sizes": [4, 48]},
-}
+#: On a GPU, vLLM 0.36 needs a newer torch to compile. It can capture whole forwards without that.
+COMPILATION = {"0.26": {}, "0.36": {"mode": 0, "cudagraph_mode": "FULL"}}
+
+
+def ask_for_graphs(version):
+    """Their sizes are those of the prompts' decoding and their prefill."""
+    compilation = COMPILATION[version] | {"cudagraph_capture_sizes": [4, 48]}
+    return {"enforce_eager": False, "compilation_config": compilation}
 
 
 def list_formats(version):
@@ -122,8 +124,11 @@ def list_rank_jobs(version):
 
 
 def list_graph_jobs(version):
-    """With vLLM's default compilation, which captures both prefill and decoding."""
-    settings = {"dtype": "bfloat16", "arguments": GRAPHS, "steps": ("sleep", *CHANGES, "discard")}
+    settings = {
+        "dtype": "bfloat16",
+        "arguments": ask_for_graphs(version) | {"enable_sleep_mode": True},
+        "steps": ("sleep", *CHANGES, "discard"),
+    }
     return {
         "bf16": Job(**settings),
         "shared": make_shared_job(version, **settings),
@@ -300,9 +305,7 @@ def post_when_ready(server, log, url, body):
 def test_serves_an_openai_request(make_environment, write_checkpoint, tmp_path, version, device):
     folder, port, log = write_checkpoint(Checkpoint()), find_free_port(), tmp_path / "log.txt"
     settings = ARGUMENTS | {"host": "127.0.0.1", "port": port, "skip_tokenizer_init": False}
-    settings |= (
-        {"dtype": "float32"} if device == "cpu" else GPU_ARGUMENTS | {"enforce_eager": False}
-    )
+    settings |= {"dtype": "float32"} if device == "cpu" else GPU_ARGUMENTS | ask_for_graphs(version)
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder / "model"]
     for key, value in settings.items():
         command += format_option(key.replace("_", "-"), value)

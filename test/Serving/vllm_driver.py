@@ -124,13 +124,20 @@ def repeat(llm, folder):
     pass
 
 
+def put_to_sleep(llm, level):
+    """vLLM asserts that the whole GPU then has more free memory, which other tests may take."""
+    memory = torch.accelerator.get_memory_info()
+    with mock.patch.object(torch.accelerator, "get_memory_info", return_value=memory):
+        llm.sleep(level=level)
+
+
 def sleep(llm, folder):
-    llm.sleep(level=1)
+    put_to_sleep(llm, 1)
     llm.wake_up()
 
 
 def discard(llm, folder):
-    llm.sleep(level=2)
+    put_to_sleep(llm, 2)
     llm.wake_up(["weights"])
     reload(llm, folder)
     llm.wake_up(["kv_cache"])
@@ -157,6 +164,8 @@ STEPS = {step.__name__: step for step in (reload, move, repeat, sleep, discard)}
 
 
 def main(folder):
+    # vLLM 0.36 calls this as it shuts down, and the tests' torch is older than its own.
+    torch.accelerator.empty_host_cache = lambda: None
     load_general_plugins()
     observer = Observer()
     for name, job in json.loads((folder / "jobs.json").read_text()).items():

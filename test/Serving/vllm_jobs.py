@@ -33,7 +33,7 @@ ARGUMENTS = {
 GPU_ARGUMENTS = {
     "attention_backend": "TRITON_ATTN",
     "kernel_config": {"enable_flashinfer_autotune": False, "enable_cutedsl_warmup": False},
-    "gpu_memory_utilization": 0.1,
+    "gpu_memory_utilization": 0.01,
 }
 GPU_ENVIRONMENT = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
 SECONDS = 1500
