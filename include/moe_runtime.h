@@ -77,7 +77,8 @@ typedef struct moe_module_info {
   size_t size;
   /// "cpu", "sm_90a" or "sm_75".
   const char *target;
-  /// One rank's packed weights, for one layer.
+  /// One rank's packed weights, for one layer. Compressed weights use less, as
+  /// `moe_count_weight_bytes` tells once they are loaded.
   size_t weight_bytes;
   int32_t num_inputs;
   int32_t num_outputs;
@@ -217,6 +218,12 @@ moe_status moe_compare_weights(moe_instance *instance, const moe_source *source,
 /// copied or stored, and serve any instance of the same module and rank.
 moe_status moe_load_weights(moe_instance *instance, const moe_source *source,
                             int64_t layer, void *weights, size_t weight_bytes);
+
+/// Gives how many of the bytes at `weights`, from the first on, the layer that
+/// `moe_load_weights` put there uses. Only those need to be copied, stored, or
+/// given to a forward.
+moe_status moe_count_weight_bytes(moe_instance *instance, const void *weights,
+                                  size_t *used_bytes);
 
 /// Fills the parameter "packed", which has a row of bytes for each expert, from
 /// those that are not in a forward. `parameters` has an address for each, in

@@ -19,6 +19,15 @@ struct LoadOptions {
   LoadWatcher watch{};
 };
 
+/// The records of all compressed weights, which end a rank's memory. The first
+/// record holds their number, as an `int64_t`. What follows the last is never
+/// read.
+struct Escapes {
+  /// Null if no weight is compressed.
+  std::byte *start = nullptr;
+  int64_t numRecords = 1;
+};
+
 /// One rank's weights and state, on its device.
 class Weights {
 public:
@@ -33,6 +42,8 @@ public:
   /// One for each recipe, or for each parameter.
   void *const *getPointers() const { return pointers.data(); }
 
+  Result<size_t> countUsedBytes() const;
+
   /// Refills the slots that change. Addresses stay, and so do captured graphs.
   /// Every rank must call it with the same placement, while no forward runs.
   Status place(const Placement &placement, const TensorSource &source,
@@ -45,6 +56,8 @@ public:
 private:
   Status loadParameters(const Manifest &manifest, const TensorSource &source);
   Result<size_t> findState(std::string_view name) const;
+  bool hasRoomFor(const Placement &placement) const;
+  Status writeNumRecords();
 
   std::vector<WeightRecipe> recipes;
   Manifest::Mesh mesh;
@@ -53,15 +66,23 @@ private:
   Buffer memory;
   std::vector<Buffer> parameters;
 
+  std::byte *start = nullptr;
   std::vector<void *> pointers;
+  Escapes escapes;
+  /// Those of the weights that are not placed, which come first.
+  int64_t numFixedRecords = 1;
   /// What the slots hold now.
   Placement current;
 };
 
-/// The memory that the weights of one rank take.
+/// The memory that the weights of one rank take, if none of them shrinks.
 size_t getWeightBytes(const std::vector<WeightRecipe> &recipes);
 /// Where each of them starts in that memory.
 std::vector<size_t> getWeightOffsets(const std::vector<WeightRecipe> &recipes);
+/// How much of it, from its start at `memory` on, the weights that were loaded
+/// there use.
+Result<size_t> countUsedBytes(const std::vector<WeightRecipe> &recipes,
+                              Device &device, const void *memory);
 
 } // namespace moert
 

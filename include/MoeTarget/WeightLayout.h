@@ -55,11 +55,13 @@ struct WeightLayout {
   int64_t interleave;
   int64_t fragment = 0;
   int64_t scaleRows = 1;
+  /// The index functions then give places in a block before its compression.
+  bool isCompressed = false;
 
   bool operator==(const WeightLayout &other) const {
     return rows == other.rows && depth == other.depth &&
            interleave == other.interleave && fragment == other.fragment &&
-           scaleRows == other.scaleRows;
+           scaleRows == other.scaleRows && isCompressed == other.isCompressed;
   }
 
   /// Where a row of one of `numProjections` matrices goes.
@@ -133,11 +135,12 @@ enum class Plane : uint8_t {
   RowScales,
   InputScale,
   LeastInputScale,
-  SlotInputScales
+  SlotInputScales,
+  Escapes
 };
 
 struct PlaneSpec {
-  /// `Value` is a float weight, or a word of quantised ones.
+  /// `Value` is a float weight, or a word of quantised or compressed ones.
   enum class Element : uint8_t { Value, Scale, I8, I32, F32 };
 
   Plane id;
@@ -167,8 +170,12 @@ struct PackedWeight {
   int64_t depth;
   int64_t wholeDepth;
 
+  /// Whether its values are packed into words of 32 bits.
+  bool hasWords() const { return format || layout.isCompressed; }
   bool has(Plane plane) const {
-    return format ? getSpec(plane).isPartOf(*format) : plane == Plane::Values;
+    return format ? getSpec(plane).isPartOf(*format)
+                  : plane == Plane::Values ||
+                        (plane == Plane::Escapes && layout.isCompressed);
   }
   std::vector<int64_t> getShape(Plane plane) const;
   /// `floatBytes` is the size of a weight that is not quantised.

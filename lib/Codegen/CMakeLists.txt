@@ -1,5 +1,6 @@
 moe_add_library(MoeCodegen SOURCES
   Builder/Accesses.cpp
+  Builder/CompressedWeights.cpp
   Builder/KernelBuilder.cpp
   Builder/Memory.cpp
   Builder/Numbers.cpp
@@ -19,6 +20,7 @@ moe_add_library(MoeCodegen SOURCES
   Cpu/Staging.cpp
   Gemm/Backend.cpp
   Gemm/CostModel.cpp
+  Gemm/Decompress.cpp
   Gemm/Dequantize.cpp
   Gemm/Epilogue.cpp
   Gemm/ExpectedTiles.cpp
@@ -45,6 +47,7 @@ moe_add_library(MoeCodegen SOURCES
   Kernels/Route.cpp
   Kernels/Sort.cpp
   Kernels/Tables.cpp
+  Packing/Compressor.cpp
   Packing/Packers.cpp
   Packing/Planes.cpp
   Packing/Quantiser.cpp

@@ -356,13 +356,15 @@ static Status readSharding(const Section &root, MoeShardOptions &options) {
 
 Result<JsonRequest> driver::readJsonRequest(const std::string &path) {
   MOE_ASSIGN(Json json, moert::readJsonFile(path));
-  MOE_ASSIGN(Section root, Section::open(json, "request",
-                                         {"model", "gpu", "sharding",
-                                          "schedule", "known", "output"}));
+  MOE_ASSIGN(Section root,
+             Section::open(json, "request",
+                           {"model", "gpu", "sharding", "compression",
+                            "schedule", "known", "output"}));
   JsonRequest request;
   MOE_TRY(readModel(root, request.layer.model));
   MOE_TRY(readTarget(root, request.layer.target));
   MOE_TRY(readSharding(root, request.layer.program.sharding));
+  MOE_TRY(root.read("compression", request.layer.target.compression));
   MOE_TRY(root.read("schedule", request.schedule));
   MOE_TRY(root.read("known", request.known));
   if (root.has("output")) {

@@ -47,6 +47,7 @@ moert::Result<Target> driver::chooseTarget(const TargetRequest &request,
   Target target;
   CompileOptions &compile = target.compile;
   compile.cacheFolder = request.cacheFolder;
+  compile.schedule.compression = request.compression;
   compile.isPortable = request.use == CodeUse::Export;
   if (const GpuArch *arch = findGpu(request, observer, localRank, target)) {
     int64_t usual = target.device ? target.device->getInfo().processors

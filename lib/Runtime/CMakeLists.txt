@@ -3,6 +3,7 @@ add_subdirectory(Host)
 add_subdirectory(Model)
 
 add_library(MoeRuntime STATIC
+  Compressor.cpp
   CpuCeilings.cpp
   CpuDevice.cpp
   Cuda/CudaDevice.cpp

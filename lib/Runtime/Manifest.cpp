@@ -86,13 +86,16 @@ WeightRecipe Reader::readRecipe(const json &object) {
          appended.value("count", 0), appended.value("by_rows", false)});
   }
   if (auto layout = object.find("layout"); layout != object.end())
-    recipe.layout = {(*layout)["rows"], (*layout)["depth"],
-                     (*layout)["interleave"], layout->value("fragment", 0),
-                     layout->value("scale_rows", 1)};
-  if (auto format = object.find("format"); format != object.end()) {
+    recipe.layout = {(*layout)["rows"],
+                     (*layout)["depth"],
+                     (*layout)["interleave"],
+                     layout->value("fragment", 0),
+                     layout->value("scale_rows", 1),
+                     layout->value("compressed", false)};
+  if (auto format = object.find("format"); format != object.end())
     recipe.format = readFormat(*format);
+  if (object.contains("plane"))
     recipe.plane = readCase<Plane>(object, "plane");
-  }
   for (int64_t size : recipe.shape)
     recipe.cuts.push_back({"none", size});
   if (auto shard = object.find("shard"); shard != object.end())

@@ -4,9 +4,11 @@
 
 #include "MoeRuntime/Rounding.h"
 #include "MoeRuntime/ThreadPool.h"
+#include "Runtime/Compressor.h"
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
 
 using namespace moert;
 
@@ -36,7 +38,10 @@ Packer::Packer(const WeightRecipe &recipe, const Manifest::Mesh &mesh, int rank)
   totalBytes =
       weight.getBytes(recipe.plane, static_cast<int64_t>(sizeOf(recipe.type)));
   panelsPerSlot = divideUp(numRows, getPanelRows());
-  panelBytes = totalBytes / numSlots / panelsPerSlot;
+  panelBytes =
+      layout.isCompressed
+          ? layout.rows * roundUp(depth, layout.depth) * sizeOf(recipe.type)
+          : totalBytes / numSlots / panelsPerSlot;
   if (recipe.format)
     planes.emplace(weight, recipe.plane, panelBytes);
 }
@@ -189,9 +194,41 @@ Status Packer::loadInputScales(const TensorSource &source,
   return {};
 }
 
+namespace {
+/// Gives batches their records in the batches' order, so that the packed bytes
+/// do not depend on which thread is faster.
+class RecordQueue {
+public:
+  explicit RecordQueue(Escapes &escapes) : escapes(escapes) {}
+
+  /// Every batch must call it once. Returns the number of its first record.
+  int64_t take(int64_t batch, int64_t count) {
+    std::unique_lock<std::mutex> lock(mutex);
+    turn.wait(lock, [&] { return next == batch; });
+    ++next;
+    turn.notify_all();
+    return std::exchange(escapes.numRecords, escapes.numRecords + count);
+  }
+
+private:
+  Escapes &escapes;
+  std::mutex mutex;
+  std::condition_variable turn;
+  int64_t next = 0;
+};
+} // namespace
+
+static Status upload(Device &device, std::byte *into,
+                     const std::vector<uint32_t> &words) {
+  return words.empty() ? Status()
+                       : device.upload(into, words.data(),
+                                       words.size() * sizeof(uint32_t));
+}
+
 Status Packer::load(const TensorSource &source,
                     const std::vector<Filling> &fillings, Device &device,
-                    void *into, const LoadWatcher &watch) const {
+                    void *into, Escapes &escapes,
+                    const LoadWatcher &watch) const {
   if (isInputScale(recipe.plane))
     return loadInputScales(source, fillings, device,
                            static_cast<float *>(into));
@@ -205,22 +242,37 @@ Status Packer::load(const TensorSource &source,
   int64_t batchesPerSlot = divideUp(panelsPerSlot, batch);
   int64_t numBatches = static_cast<int64_t>(fillings.size()) * batchesPerSlot;
   std::atomic<int64_t> next = 0;
+  RecordQueue queue(escapes);
   return parallelFor(std::min(kMaxThreads, numBatches), [&](int64_t) -> Status {
     std::vector<std::byte> panels;
+    CompressedBlocks compressed;
     for (int64_t index = 0; (index = next++) < numBatches;) {
       const Filling &filling = fillings[index / batchesPerSlot];
       int64_t first = index % batchesPerSlot * batch;
       int64_t count =
           std::min(batch * rowsOfEach, numRows - first * rowsOfEach);
       panels.assign(divideUp(count, rowsOfEach) * panelBytes, {});
+      Status filled;
       for (int64_t projection = 0;
-           projection < numProjections && depthSpan.count > 0; ++projection)
-        MOE_TRY(fill(source, filling.expert, projection,
-                     {first * rowsOfEach, count}, panels.data()));
-      MOE_TRY(
-          device.upload(static_cast<std::byte *>(into) +
-                            (filling.slot * panelsPerSlot + first) * panelBytes,
-                        panels.data(), panels.size()));
+           projection < numProjections && depthSpan.count > 0 && filled.ok();
+           ++projection)
+        filled = fill(source, filling.expert, projection,
+                      {first * rowsOfEach, count}, panels.data());
+      std::byte *place = static_cast<std::byte *>(into) +
+                         (filling.slot * panelsPerSlot + first) *
+                             (totalBytes / numSlots / panelsPerSlot);
+      if (layout.isCompressed) {
+        compressed.compress(panels);
+        int64_t firstRecord = queue.take(index, compressed.getNumRecords());
+        MOE_TRY(filled);
+        compressed.numberRecords(firstRecord);
+        MOE_TRY(upload(device, place, compressed.getBlocks()));
+        MOE_TRY(upload(device, escapes.start + firstRecord * kRecordBytes,
+                       compressed.getRecords()));
+      } else {
+        MOE_TRY(filled);
+        MOE_TRY(device.upload(place, panels.data(), panels.size()));
+      }
       if (watch)
         watch(panels.size());
     }

@@ -32,8 +32,10 @@ public:
   /// Reads no data.
   Status check(const TensorSource &source,
                const std::vector<Filling> &fillings) const;
+  /// Compressed values add their records to `escapes`.
   Status load(const TensorSource &source, const std::vector<Filling> &fillings,
-              Device &device, void *into, const LoadWatcher &watch) const;
+              Device &device, void *into, Escapes &escapes,
+              const LoadWatcher &watch) const;
 
 private:
   /// The indices of one dimension that a rank holds; the rest is padding.
@@ -73,6 +75,7 @@ private:
   /// Only for a quantised weight.
   std::optional<PlanePacker> planes;
   int64_t panelsPerSlot;
+  /// Before any compression.
   size_t panelBytes;
   size_t totalBytes;
 };

@@ -4,7 +4,10 @@
 
 #include "MoeRuntime/Rounding.h"
 #include "MoeRuntime/ThreadPool.h"
+#include "Runtime/Compressor.h"
 #include "Runtime/Packer.h"
+
+#include <array>
 
 using namespace moert;
 
@@ -13,21 +16,70 @@ static size_t getAlignedBytes(const WeightRecipe &recipe) {
   return roundUp(Packer(recipe, {}, 0).getBytes(), kAlignment);
 }
 
+static bool isEscapes(const WeightRecipe &recipe) {
+  return recipe.plane == Plane::Escapes;
+}
+
+namespace {
+/// The two parts of a rank's memory. The second is empty without compression.
+struct Parts {
+  size_t fixedBytes = 0;
+  size_t escapeBytes = 0;
+
+  explicit Parts(const std::vector<WeightRecipe> &recipes) {
+    for (const WeightRecipe &recipe : recipes)
+      (isEscapes(recipe) ? escapeBytes : fixedBytes) += getAlignedBytes(recipe);
+    escapeBytes += escapeBytes ? kRecordBytes : 0;
+  }
+};
+} // namespace
+
 size_t moert::getWeightBytes(const std::vector<WeightRecipe> &recipes) {
-  size_t bytes = 0;
-  for (const WeightRecipe &recipe : recipes)
-    bytes += getAlignedBytes(recipe);
-  return bytes;
+  Parts parts(recipes);
+  return parts.fixedBytes + parts.escapeBytes;
 }
 
 std::vector<size_t>
 moert::getWeightOffsets(const std::vector<WeightRecipe> &recipes) {
   std::vector<size_t> offsets;
   offsets.reserve(recipes.size());
+  const size_t escapes = Parts(recipes).fixedBytes;
   size_t end = 0;
   for (const WeightRecipe &recipe : recipes)
-    offsets.push_back(std::exchange(end, end + getAlignedBytes(recipe)));
+    offsets.push_back(isEscapes(recipe)
+                          ? escapes
+                          : std::exchange(end, end + getAlignedBytes(recipe)));
   return offsets;
+}
+
+Result<size_t> moert::countUsedBytes(const std::vector<WeightRecipe> &recipes,
+                                     Device &device, const void *memory) {
+  Parts parts(recipes);
+  if (parts.escapeBytes == 0)
+    return parts.fixedBytes;
+  uint64_t count = 0;
+  MOE_TRY(device.download(
+      &count, static_cast<const std::byte *>(memory) + parts.fixedBytes,
+      sizeof(count)));
+  if (count < 1 || count > parts.escapeBytes / kRecordBytes)
+    return fail("the memory holds no weights that were loaded for this module");
+  return parts.fixedBytes + count * kRecordBytes;
+}
+
+Result<size_t> Weights::countUsedBytes() const {
+  return moert::countUsedBytes(recipes, *device, start);
+}
+
+Status Weights::writeNumRecords() {
+  std::array<int64_t, kRecordBytes / sizeof(int64_t)> record{
+      escapes.numRecords};
+  return escapes.start
+             ? device->upload(escapes.start, record.data(), kRecordBytes)
+             : Status();
+}
+
+static bool isPlaced(const WeightRecipe &recipe) {
+  return recipe.placed && !isEscapes(recipe);
 }
 
 /// The slots that `next` fills with another expert than `current` does.
@@ -86,7 +138,7 @@ Result<Weights> Weights::load(const Manifest &manifest, int rank,
   weights.device = &device;
   MOE_TRY(weights.loadParameters(manifest, source));
   auto isLoadedOnce = [](const WeightRecipe &recipe) {
-    return !recipe.isState && !recipe.placed;
+    return !recipe.isState && !recipe.placed && !isEscapes(recipe);
   };
   for (const WeightRecipe &recipe : weights.recipes)
     if (Packer packer(recipe, manifest.mesh, rank); isLoadedOnce(recipe))
@@ -96,16 +148,22 @@ Result<Weights> Weights::load(const Manifest &manifest, int rank,
   if (!given) {
     MOE_ASSIGN(weights.memory, device.allocate(bytes, "the weights"));
   }
-  auto *start = static_cast<std::byte *>(given ? given : weights.memory.get());
+  weights.start =
+      static_cast<std::byte *>(given ? given : weights.memory.get());
+  if (Parts parts(weights.recipes); parts.escapeBytes)
+    weights.escapes.start = weights.start + parts.fixedBytes;
   for (size_t offset : getWeightOffsets(weights.recipes)) {
     const WeightRecipe &recipe = weights.recipes[weights.pointers.size()];
-    void *into = weights.pointers.emplace_back(start + offset);
+    void *into = weights.pointers.emplace_back(weights.start + offset);
     Packer packer(recipe, manifest.mesh, rank);
     if (recipe.isState)
       MOE_TRY(device.fill(into, 0, packer.getBytes()));
     if (isLoadedOnce(recipe))
-      MOE_TRY(packer.load(source, packer.listOwnSlots(), device, into, watch));
+      MOE_TRY(packer.load(source, packer.listOwnSlots(), device, into,
+                          weights.escapes, watch));
   }
+  weights.numFixedRecords = weights.escapes.numRecords;
+  MOE_TRY(weights.writeNumRecords());
   if (auto table = weights.findState(kReplicasState); table.ok() || placement) {
     MOE_TRY(table);
     MOE_TRY(weights.place(
@@ -123,6 +181,17 @@ Result<size_t> Weights::findState(std::string_view name) const {
   return fail("the layer was compiled without slots for its experts");
 }
 
+/// Whether the records fit, however little the experts of the slots that change
+/// shrink.
+bool Weights::hasRoomFor(const Placement &placement) const {
+  size_t bytes = escapes.numRecords * kRecordBytes;
+  for (const WeightRecipe &recipe : recipes)
+    if (Packer packer(recipe, mesh, rank); recipe.placed && isEscapes(recipe))
+      bytes += listChanges(packer, current, placement).size() *
+               (packer.getBytes() / packer.getNumSlots());
+  return !escapes.start || bytes <= Parts(recipes).escapeBytes;
+}
+
 Status Weights::place(const Placement &placement, const TensorSource &source,
                       const LoadWatcher &watch) {
   MOE_ASSIGN(size_t table, findState(kReplicasState));
@@ -134,16 +203,23 @@ Status Weights::place(const Placement &placement, const TensorSource &source,
     return fail("the placement has ", placement.numExperts, " experts in ",
                 placement.getNumSlots(), " slots, and the layer ", numExperts,
                 " in ", room);
+  // The records of experts that leave stay behind, until all slots are filled
+  // anew.
+  const bool keepsSlots = hasRoomFor(placement);
+  const Placement before = keepsSlots ? current : Placement();
   for (const WeightRecipe &recipe : recipes)
-    if (Packer packer(recipe, mesh, rank); recipe.placed)
-      MOE_TRY(packer.check(source, listChanges(packer, current, placement)));
+    if (Packer packer(recipe, mesh, rank); isPlaced(recipe))
+      MOE_TRY(packer.check(source, listChanges(packer, before, placement)));
 
   // If a read fails, nothing is known of the slots.
-  Placement before = std::exchange(current, {});
+  current = {};
+  if (!keepsSlots)
+    escapes.numRecords = numFixedRecords;
   for (size_t index = 0; index < recipes.size(); ++index)
-    if (Packer packer(recipes[index], mesh, rank); recipes[index].placed)
+    if (Packer packer(recipes[index], mesh, rank); isPlaced(recipes[index]))
       MOE_TRY(packer.load(source, listChanges(packer, before, placement),
-                          *device, pointers[index], watch));
+                          *device, pointers[index], escapes, watch));
+  MOE_TRY(writeNumRecords());
   current = placement;
 
   std::vector<int32_t> replicas(numExperts * width);

@@ -3,6 +3,7 @@
 #include "MoeTarget/WeightLayout.h"
 
 #include "MoeRuntime/Rounding.h"
+#include "MoeTarget/Compression.h"
 
 using namespace moert;
 using Element = PlaneSpec::Element;
@@ -39,15 +40,23 @@ const std::vector<PlaneSpec> &moert::listSpecs(Plane) {
       {Plane::LeastInputScale, "least_input_scale", Element::F32,
        hasStaticInputScale},
       {Plane::SlotInputScales, "slot_input_scales", Element::F32,
-       hasStaticInputScale}};
+       hasStaticInputScale},
+      {Plane::Escapes, "escapes", Element::I32, [](Format) { return false; }}};
   return kPlanes;
 }
 
 std::vector<int64_t> PackedWeight::getShape(Plane plane) const {
   const int64_t panels = divideUp(numRows, layout.rows / numProjections);
+  const int64_t blocks = divideUp(depth, layout.depth);
   switch (plane) {
+  case Plane::Escapes:
+    return {numSlots, panels * blocks * compression::kBlockGroups,
+            compression::kRecordWords};
   case Plane::Values:
-    return {numSlots, panels, divideUp(depth, layout.depth), layout.rows,
+    if (layout.isCompressed)
+      return {numSlots, panels, blocks, compression::kBlockLines,
+              compression::kRecordWords};
+    return {numSlots, panels, blocks, layout.rows,
             layout.depth /
                 (format ? format->getCodec().getValuesPerWord() : 1)};
   case Plane::Scales:
@@ -74,7 +83,7 @@ int64_t PackedWeight::getBytes(Plane plane, int64_t floatBytes) const {
   int64_t bytes = element == Element::I8 ? 1 : 4;
   if (element == Element::Scale)
     bytes = getSpec(format->scales).bytes;
-  else if (element == Element::Value && !format)
+  else if (element == Element::Value && !hasWords())
     bytes = floatBytes;
   for (int64_t size : getShape(plane))
     bytes *= size;

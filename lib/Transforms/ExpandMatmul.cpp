@@ -8,6 +8,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Codegen/Builder/CompressedWeights.h"
 #include "Codegen/Builder/Numbers.h"
 #include "Codegen/Builder/TileBuilder.h"
 #include "Codegen/Gemm/Backend.h"
@@ -92,6 +93,11 @@ Val Projection::loadInPlace(Val k) {
 Val Projection::loadWeights(Val k) {
   if (op.getInPlace())
     return loadInPlace(k);
+  if (layout.isCompressed) {
+    Val bits = CompressedPlanes{op.getWeights(), op.getEscapes()}.read(
+        b, b.wrap(op.getSlot()), panel, rowInPanel, k, exists);
+    return b.cast<arith::BitcastOp>(bits << 16, b.getF32Type());
+  }
   QuantAttr format = op.getFormatAttr();
   auto place =
       layout.locateValue(rowInPanel, k, format ? &format.getCodec() : nullptr);

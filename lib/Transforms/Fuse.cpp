@@ -31,7 +31,7 @@ static Operation *createGemm(OpBuilder &b, Value result, Value input,
   return FusedGemmOp::create(b, result.getLoc(), result.getType(), input,
                              Value(), b.getArrayAttr(weights), plan, Value(),
                              ValueRange(), GemmScheduleAttr(),
-                             FlatSymbolRefAttr());
+                             FlatSymbolRefAttr(), /*compressed=*/false);
 }
 
 static void convertToFusedForm(Operation *op) {

@@ -30,7 +30,7 @@ static json::Array describeTensors(func::FuncOp variant, bool results) {
   return tensors;
 }
 
-static void describeFormat(QuantAttr format, LayoutAttr layout, Plane plane,
+static void describeFormat(QuantAttr format, LayoutAttr layout,
                            json::Object &weight) {
   weight["format"] = json::Object{{"codes", StringRef(format.getCodec().name)},
                                   {"scales", toString(format.getScales())},
@@ -38,7 +38,7 @@ static void describeFormat(QuantAttr format, LayoutAttr layout, Plane plane,
                                   {"rows", format.getRows()},
                                   {"zeros", format.getZeros()},
                                   {"indexed", format.isActOrder()}};
-  weight["plane"] = StringRef(moert::getName(plane));
+
   json::Object &fields = *weight.getObject("layout");
   fields["fragment"] = layout.getFragment();
   fields["scale_rows"] = layout.getScaleRows();
@@ -86,9 +86,11 @@ static json::Object describeWeight(tile::WeightOp use) {
     LayoutAttr layout = packed.getLayout();
     result["layout"] = json::Object{{"rows", layout.getRows()},
                                     {"depth", layout.getDepth()},
-                                    {"interleave", layout.getInterleave()}};
+                                    {"interleave", layout.getInterleave()},
+                                    {"compressed", layout.getCompressed()}};
+    result["plane"] = StringRef(moert::getName(use.getPlane()));
     if (QuantAttr format = first.getFormatAttr())
-      describeFormat(format, layout, use.getPlane(), result);
+      describeFormat(format, layout, result);
   }
   // Every rank needs the static scales of all experts, wherever they are.
   if (use.getPlane() == Plane::InputScale ||

@@ -71,6 +71,10 @@ struct PipelineOptions : PassPipelineOptions<PipelineOptions> {
                          llvm::cl::desc("The largest token count")};
   Opt<bool> batchInvariant{*this, "batch-invariant",
                            llvm::cl::desc("Sum in one order at every count")};
+  Opt<std::string> compression{
+      *this, "compression",
+      llvm::cl::desc("Of bf16 weights: auto, always or never"),
+      llvm::cl::init("auto")};
   Opt<std::string> schedule{*this, "schedule",
                             llvm::cl::desc("Schedule fields to force")};
   Opt<int64_t> ranks{*this, "ranks", llvm::cl::desc("Ranks to shard over"),
@@ -111,6 +115,7 @@ static void registerPipeline(StringRef name, StringRef description,
     options.target =
         given.target.empty() ? defaultTarget.str() : given.target.getValue();
     options.batchInvariant = given.batchInvariant;
+    options.compression = given.compression;
     options.force = given.schedule;
     buildKernelPipeline(passes, options);
     buildLowering(passes);

@@ -51,6 +51,14 @@ public:
     return success();
   }
 
+  /// One copy of the weights serves all token counts up to `limit`.
+  void chooseCompression(StringRef rule, int64_t limit) {
+    for (auto &[op, forced, known] : gemms)
+      op.setCompressed(
+          rule != "never" && canCompress(op, target, forced) &&
+          (rule == "always" || gainsByCompression(op, limit, target, forced)));
+  }
+
 private:
   TargetAttr target;
   SmallVector<std::tuple<FusedGemmOp, FieldValues, KnownSchedules>, 0> gemms;
@@ -155,12 +163,20 @@ LogicalResult SelectSchedule::run() {
     return emitError(layer.getLoc(), "expected the largest token count (")
            << limit << ") to be between 1 and " << mostTokens;
 
+  if (!llvm::is_contained({"auto", "always", "never"}, compression))
+    return emitError(
+               layer.getLoc(),
+               "expected the compression to be auto, always or never, got '")
+           << compression << "'";
+
   Overrides overrides;
   if (failed(parseOverrides(force, layer, overrides)))
     return failure();
   Scheduler scheduler(layer, device, overrides);
   if (batchInvariant && failed(scheduler.fixSummationOrder()))
     return failure();
+
+  scheduler.chooseCompression(compression, limit);
 
   module->setAttr(kTargetAttrName, device);
   SymbolTable symbols(module);

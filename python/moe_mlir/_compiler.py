@@ -35,6 +35,7 @@ class Options:
     token_layout: Literal["auto", "replicated", "split"] = "auto"
     capturable: bool = False
     peer_memory: bool = True
+    compression: Literal["auto", "always", "never"] = "auto"
 
 
 @dataclass(frozen=True)

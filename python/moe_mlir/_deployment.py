@@ -108,7 +108,8 @@ class Deployment:
             sharding |= self._ranks.describe()
             if id(self._ranks.group) in _without_peer_access:
                 sharding["peer-memory"] = False
-        request = {"model": model, "sharding": sharding}
+        request: Json = {"model": model, "sharding": sharding}
+        request["compression"] = str(self._options.compression)
         if self._device != CPU:
             import torch
 

@@ -115,6 +115,8 @@ class Layer:
         else:
             self._weights = _numpy.allocate(instance.weight_bytes)
         instance.load_weights(source, layer, self._locate_weights())
+        if self._runner:
+            self._weights = self._runner.shrink_weights(self._weights)
 
     def __copy__(self) -> "Layer":
         """Nothing changes a layer, so it is its own copy."""

@@ -250,6 +250,12 @@ class Instance:
         _check(_load().moe_compare_weights(*which))
         _check(_load().moe_load_weights(*which, c_void_p(address), c_size_t(self.weight_bytes)))
 
+    def count_weight_bytes(self, address: int) -> int:
+        """Of those that `load_weights` was given, the ones that hold something."""
+        used = c_size_t()
+        _check(_load().moe_count_weight_bytes(self._handle, c_void_p(address), byref(used)))
+        return used.value
+
     def move_weights(self, stream: int, addresses: int, unpacks: bool) -> None:
         self._limit_threads()
         function = _load().moe_unpack_weights if unpacks else _load().moe_pack_weights

@@ -32,10 +32,10 @@ _library.define("backward(Tensor gradient, SymInt[] shape, ScalarType dtype) -> 
 
 def _find_runner_for(weights: Tensor, key: str) -> Runner:
     runner = find_runner(key)
-    size = runner.instance.weight_bytes
-    if weights.device != runner.device or weights.nbytes != size or not weights.is_contiguous():
+    is_whole = weights.nbytes in runner.weight_sizes and weights.is_contiguous()
+    if weights.device != runner.device or not is_whole:
         raise ValueError(
-            f"expected {size} bytes of packed weights on {runner.device}, "
+            f"expected {' or '.join(map(str, runner.weight_sizes))} bytes of packed weights on {runner.device}, "
             f"found {weights.nbytes} on {weights.device}"
         )
     return runner

@@ -1,6 +1,7 @@
 """Forwards on torch tensors."""
 
 import array
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ from torch.autograd import forward_ad
 from moe_mlir._arguments import ID_BOUNDS, Outline, check_inputs
 from moe_mlir._library import CPU, INSTANCES, MoeError
 from moe_mlir._numpy import get_workspace
+
+_WEIGHT_STEPS = 100
 
 _empty_like = torch.empty_like
 _is_compiling = torch.compiler.is_compiling
@@ -79,6 +82,8 @@ class Runner:
         self._count_tokens = functools.lru_cache(1024)(self._check_and_count_tokens)
         self.no_addresses = bytes(8 * len(instance.parameters))
         self._forward_places = [i for i, p in enumerate(instance.parameters) if p.is_in_forward]
+        #: The bytes that the layers of this instance have kept for their weights.
+        self.weight_sizes = {instance.weight_bytes}
         # An engine may drop the memory that is allocated while it loads its weights.
         self._id_bounds = []
         if torch.int32 in self._dtypes and not instance.parameters:
@@ -92,6 +97,21 @@ class Runner:
         if weights.is_cuda:
             # Its last user may still be running.
             torch.cuda.synchronize(self.device)
+        return weights
+
+    def shrink_weights(self, weights: Tensor) -> Tensor:
+        """Frees what compression has left unused."""
+        # In steps, most layers get one size, and torch.compile need not tell them apart.
+        step = -(-weights.nbytes // _WEIGHT_STEPS)
+        size = -(-self.instance.count_weight_bytes(weights.data_ptr()) // step) * step
+        if size >= weights.nbytes:
+            return weights
+        with torch.inference_mode(False), contextlib.suppress(torch.OutOfMemoryError):
+            weights = torch.nn.Parameter(weights.data[:size].clone(), requires_grad=False)
+            self.weight_sizes.add(size)
+            # A forward may come on another stream.
+            if weights.is_cuda:
+                torch.cuda.synchronize(self.device)
         return weights
 
     def make_outputs(self, tokens: Tensor) -> list[Tensor]:

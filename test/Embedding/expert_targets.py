@@ -36,10 +36,10 @@ def move(tensor, device):
     return view_like(get_storage(tensor).to(device), tensor)
 
 
-def run_in_torch(device, case, batches):
+def run_in_torch(device, case, batches, compression="auto"):
     tensors = {name: move(tensor, device) for name, tensor in case.tensors.items()}
     most = max(len(inputs[0]) for inputs in batches)
-    experts = Experts(tensors, case.config, options=Options(chunk_tokens=most))
+    experts = Experts(tensors, case.config, options=Options(chunk_tokens=most, compression=compression))
     results = Results([])
     if case.config.packed:
         packed = experts.pack(tensors)
@@ -65,11 +65,11 @@ def write_module(request, folder):
     return folder / "layer.moe"
 
 
-def run_module(capability, folder, case, batches, schedule=""):
+def run_module(capability, folder, case, batches, schedule="", compression="auto"):
     """On the first GPU of whichever driver a new process finds."""
     most = max(len(inputs[0]) for inputs in batches)
     request = describe_request(case, capability, **{"chunk-tokens": most})
-    module = write_module(request | {"schedule": schedule}, folder)
+    module = write_module(request | {"schedule": schedule, "compression": compression}, folder)
     job = {
         "tensors": {name: get_storage(t).numpy() for name, t in case.tensors.items()},
         "batches": [(len(xs[0]), [get_storage(x).numpy() for x in xs]) for xs in batches],

@@ -96,6 +96,39 @@ def test_any_sizes_and_strides(run, sizes, dtype, arrange, packed):
     check(run, Case(sizes, dtype, arrange=arrange, packed=packed), (1, 2))
 
 
+on_hopper = pytest.mark.parametrize(
+    "run", ["simulated", pytest.param("hopper", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@on_hopper
+@pytest.mark.parametrize("interleaved", [False, True], ids=["apart", "interleaved"])
+def test_compression_changes_no_bit_of_the_output(run, interleaved):
+    case = Case((3, 200, 88), arrange=transposed, interleaved=interleaved, packed=True)
+    # Some groups of every expert escape, and all of the last.
+    for name in "gate_up", "down":
+        case.tensors[name][:, ::23] *= 1e-20
+        case.tensors[name][-1] *= 0.25 ** torch.randint(30, case.tensors[name].shape[1:])
+    batches = [case.draw_inputs(tokens) for tokens in (1, 9)]
+    compressed, plain = (run(case, batches, compression=rule) for rule in ("always", "never"))
+    assert plain.packed.numel() < compressed.packed.numel() < 1.02 * plain.packed.numel()
+    for own, other in zip(compressed.outputs, plain.outputs, strict=True):
+        assert torch.equal(get_bits(own), get_bits(other))
+        assert own.any()
+
+
+@on_hopper
+def test_compressed_weights_unpack_to_every_bit_pattern(run):
+    """In order they fit the tables, and shuffled they escape."""
+    case = Case((2, 128, 256), packed=True)
+    patterns = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)
+    case.tensors["gate_up"][0] = patterns.view(512, 128)
+    case.tensors["gate_up"][1] = patterns[torch.randperm(1 << 16)].view(512, 128)
+    results = run(case, [case.draw_inputs(1)], compression="always")
+    for name in "gate_up", "down":
+        assert torch.equal(get_bits(results.unpacked[name]), get_bits(case.tensors[name]))
+
+
 @pytest.mark.parametrize("arrange", [None, transposed])
 def test_experts_without_a_gate(run, arrange):
     check(run, Case(is_gated=False, activation="relu2", arrange=arrange, has_biases=True), (2,))

@@ -40,7 +40,7 @@ static Status checkMode(const Options &o) {
       {"input output record-routing", {M::Run, M::Reference}},
       {"explain", {M::Run, M::Plan}},
       {"json", {M::Run, M::Reference, M::Plan, M::Balance}},
-      {"schedule instructions", {M::Run, M::EmitCode}},
+      {"schedule instructions compression", {M::Run, M::EmitCode}},
       {"placement chunk-tokens separate-shared",
        {M::Run, M::Plan, M::EmitSharded, M::EmitCode}},
       {"outputs routing",

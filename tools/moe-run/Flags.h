@@ -117,6 +117,9 @@ struct Flags {
                          cl::desc("Compile for every token count up to this")};
   Opt<bool> batchInvariant{"batch-invariant",
                            cl::desc("Give a token the same bits in any batch")};
+  Text compression{
+      "compression", cl::value_desc("auto|always|never"), cl::init("auto"),
+      cl::desc("Whether to compress bf16 weights, which is exact")};
   cl::list<std::string> schedules{
       "schedule", cl::value_desc("fields"),
       cl::desc(

@@ -244,6 +244,7 @@ Status Job::runCompiled() {
       continue;
     }
     MOE_TRY(runner->prepare(std::move(compiled), console));
+    MOE_ASSIGN(report.usedWeightBytes, runner->countUsedWeightBytes());
     MOE_TRY(runBatches(index));
   }
   return {};

@@ -64,6 +64,7 @@ static void readTarget(const Flags &flags, Options &o) {
   t.emulate = flags.emulate;
   t.multiprocessors = flags.multiprocessors;
   t.instructions = flags.instructions;
+  t.compression = flags.compression;
   t.cacheFolder = flags.cacheFolder.getNumOccurrences()
                       ? flags.cacheFolder.getValue()
                       : mlir::moe::getDefaultCacheFolder();

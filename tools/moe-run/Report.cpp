@@ -92,6 +92,8 @@ void moerun::printJson(llvm::raw_ostream &os, const Report &report) {
                     {"compile_seconds", report.compileSeconds},
                     {"cached", report.isCached},
                     {"runs", std::move(runs)}};
+  if (report.usedWeightBytes)
+    root["used_weight_bytes"] = *report.usedWeightBytes;
   if (report.loads)
     root["loads"] = toJson(*report.loads);
   if (const auto *plan = report.plan) {
@@ -113,13 +115,14 @@ void moerun::printHeading(llvm::raw_ostream &os, const Report &report) {
     os << describe(plan->candidates[*plan->chosen].sharding)
        << "; on each rank:\n";
   }
-  os << formatv("{0}, target {1}{2}, {3}: {4:f1} MiB of weights, {5:f1} MiB of "
-                "workspace\n",
-                report.device, report.target,
-                report.emulated ? " (emulated)" : "",
-                moert::nameOf(report.dtype),
-                static_cast<double>(report.weightBytes) / kMebibyte,
-                static_cast<double>(report.workspaceBytes) / kMebibyte);
+  size_t used = report.usedWeightBytes.value_or(report.weightBytes);
+  os << formatv(
+      "{0}, target {1}{2}, {3}: {4:f1} MiB of {5}weights, {6:f1} MiB of "
+      "workspace\n",
+      report.device, report.target, report.emulated ? " (emulated)" : "",
+      moert::nameOf(report.dtype), static_cast<double>(used) / kMebibyte,
+      used < report.weightBytes ? "compressed " : "",
+      static_cast<double>(report.workspaceBytes) / kMebibyte);
 }
 
 static void printCheck(llvm::raw_ostream &os, const CheckResult &check) {

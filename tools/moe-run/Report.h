@@ -32,6 +32,8 @@ struct Report {
   bool emulated = false;
   moert::DType dtype = moert::DType::BF16;
   size_t weightBytes = 0;
+  /// Of those, what they take after compression. Absent if none were loaded.
+  std::optional<size_t> usedWeightBytes;
   int64_t workspaceBytes = 0;
   int64_t symmetricBytes = 0;
   /// Null on one rank.

@@ -34,6 +34,8 @@ struct TargetRequest {
   int64_t multiprocessors = 0;
   /// The newest that a CPU may use; empty for all that it has.
   std::string instructions;
+  /// As in moe-select-schedule.
+  std::string compression = "auto";
   /// Empty for no cache.
   std::string cacheFolder;
 };

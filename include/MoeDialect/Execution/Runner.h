@@ -54,6 +54,10 @@ public:
     return *getManifest().findVariant(ranks.layout.getGroupTokens(numTokens));
   }
 
+  Result<size_t> countUsedWeightBytes() const {
+    return weights.countUsedBytes();
+  }
+
   Result<DeviceBatch> upload(const Batch &batch);
   Result<DeviceBatch> allocateOutputs(int64_t numTokens) {
     return allocate(numTokens, model.outputs);

@@ -29,6 +29,8 @@ struct OperandTypes {
   /// The weights as `[slot, projection, row, column]`, if they are read in
   /// place.
   MemRefType inPlace{};
+  /// Whether the weights are bf16, and packed with exact compression.
+  bool isCompressed = false;
 
   int64_t getRowBytes() const { return rowType.getIntOrFloatBitWidth() / 8; }
   /// Whether the weights have scales within the sum over K.

@@ -210,19 +210,25 @@ def Moe_LayoutAttr : Moe_Attr<"Layout", "layout"> {
 
     With a `fragment` of 2 or 4, a block's values lie in the order in which the
     threads of an MMA dequantise them into registers of that many values.
+
+    `compressed` blocks hold 64 by 64 values of bf16 exactly, in 49 lines of 32
+    words. What does not fit there is in the plane `escapes`, as records of one
+    line. That plane is `[slot, record, word]` for repacked weights. All loaded
+    weights share one, as `[1, record, word]`.
   }];
   let parameters = (ins "int64_t":$rows, "int64_t":$depth,
                         "int64_t":$interleave,
                         DefaultValuedParameter<"int64_t", "0">:$fragment,
-                        DefaultValuedParameter<"int64_t", "1">:$scale_rows);
+                        DefaultValuedParameter<"int64_t", "1">:$scale_rows,
+                        DefaultValuedParameter<"bool", "false">:$compressed);
   let builders = [AttrBuilder<(ins "const ::moert::WeightLayout &":$layout), [{
     return $_get($_ctxt, layout.rows, layout.depth, layout.interleave,
-                 layout.fragment, layout.scaleRows);
+                 layout.fragment, layout.scaleRows, layout.isCompressed);
   }]>];
   let extraClassDeclaration = [{
     ::moert::WeightLayout getValue() const {
       return {getRows(), getDepth(), getInterleave(), getFragment(),
-              getScaleRows()};
+              getScaleRows(), getCompressed()};
     }
   }];
   let genVerifyDecl = 1;

@@ -127,7 +127,8 @@ def Moe_FusedGemmOp : Moe_Op<"fused_gemm",
     With one it is a grouped GEMM, and `r` runs over the plan's rows; if the
     input is then a tensor, `source(r)` is the row's token. The last factor is
     there only with `weighted`. An input of quantised values is `scaled` as
-    `moe.quantize` has it. `packed` names the weights as the kernel reads them.
+    `moe.quantize` has it. `packed` names the weights as the kernel reads them,
+    and `compressed` asks for a layout with exact compression.
 
     ```mlir
     moe.weight @a : tensor<8x32x64xbf16>
@@ -151,7 +152,8 @@ def Moe_FusedGemmOp : Moe_Op<"fused_gemm",
                        Optional<Moe_Tokens>:$routing,
                        Variadic<Moe_TokensOrRows>:$extras,
                        OptionalAttr<Moe_ScheduleAttr>:$schedule,
-                       OptionalAttr<FlatSymbolRefAttr>:$packed);
+                       OptionalAttr<FlatSymbolRefAttr>:$packed,
+                       UnitAttr:$compressed);
   let results = (outs Moe_TokensOrRows:$result);
   let regions = (region SizedRegion<1>:$body);
   let assemblyFormat = [{
@@ -159,7 +161,8 @@ def Moe_FusedGemmOp : Moe_Op<"fused_gemm",
     (`scaled` `(` $scales^ `:` type($scales) `)`)?
     (`weighted` `(` $routing^ `:` type($routing) `)`)?
     (`extras` `(` $extras^ `:` type($extras) `)`)?
-    (`schedule` `(` $schedule^ `)`)? (`packed` $packed^)?
+    (`compressed` $compressed^)? (`schedule` `(` $schedule^ `)`)?
+    (`packed` $packed^)?
     attr-dict `:` type($input) `->` type($result) $body
   }];
   let extraClassDeclaration = [{

@@ -365,7 +365,8 @@ def Tile_MatmulOp : Tile_Op<"matmul",
 
     `quantized` weights come with the planes that their format has, except
     `row_scales`, which are left to the body. So are the input's scales, unless
-    it has one for each `group` of values.
+    it has one for each `group` of values. Weights in a compressed layout come
+    with their `escapes`.
 
     `in_place`, the weights are `[slot, projection, row, column]` and their scales
     `[slot, projection, row / rows, group]`, with any strides. The kernel then
@@ -381,6 +382,7 @@ def Tile_MatmulOp : Tile_Op<"matmul",
                        Tile_Read<Tile_StaticBuffer>:$scales,
                        Tile_Read<Tile_StaticBuffer>:$zeros,
                        Tile_Read<StaticShapeMemRefOf<[I32]>>:$groups,
+                       Tile_Read<StaticShapeMemRefOf<[I32]>>:$escapes,
                        Tile_Read<MemRefRankOf<[F32], [2]>>:$input_scales,
                        OptionalAttr<Tile_Positive>:$input_group,
                        UnitAttr:$in_place);
@@ -393,6 +395,7 @@ def Tile_MatmulOp : Tile_Op<"matmul",
     (`quantized` $format^)?
     (`scales` $scales^ `:` type($scales))? (`zeros` $zeros^ `:` type($zeros))?
     (`groups` $groups^ `:` type($groups))?
+    (`escapes` $escapes^ `:` type($escapes))?
     `split` $split `layout` $layout
     `schedule` `(` $schedule `)` attr-dict
     `:` type($input) `,` type($weights) $region

@@ -133,6 +133,10 @@ def MoeSelectSchedule : Pass<"moe-select-schedule", "::mlir::ModuleOp"> {
     `force` overrides fields, as in `tile_rows=64 down.stages=3`. A field
     applies to the GEMM that it names, or else to all grouped GEMMs; a later one
     wins. The last word of a field's name, such as `rows`, stands for it too.
+
+    A GEMM on tensor cores whose bf16 weights are packed can have them
+    `compressed`. All variants share one copy of the weights, so with `auto`
+    that is chosen if it is faster over all of them together.
   }];
   let options = [
     Option<"target", "target", "std::string", "\"cpu\"",
@@ -149,6 +153,8 @@ def MoeSelectSchedule : Pass<"moe-select-schedule", "::mlir::ModuleOp"> {
                "Keep only the variants that these counts run">,
     Option<"batchInvariant", "batch-invariant", "bool", "false",
            "Sum in the same order at every token count">,
+    Option<"compression", "compression", "std::string", "\"auto\"",
+           "Whether to compress bf16 weights: auto, always or never">,
     Option<"force", "force", "std::string", "\"\"",
            "Schedule fields to override">
   ];

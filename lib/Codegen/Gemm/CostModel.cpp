@@ -1,16 +1,19 @@
 //===- CostModel.cpp - How long a GEMM takes on a GPU ---------------------===//
 
 #include "Codegen/Gemm/CostModel.h"
+#include "MoeTarget/Compression.h"
 
 using namespace mlir;
 using namespace mlir::moe;
 
-GemmProblem::GemmProblem(FusedGemmOp op, int64_t numTokens)
+GemmProblem::GemmProblem(FusedGemmOp op, int64_t numTokens, bool isCompressed)
     : op(op), types(op.getGemmTypes()), width(getWidth(op.getType())),
       depth(getWidth(op.getInput().getType())),
       numTokens(getMaxTokensOf(op, numTokens)), gathers(op.gathers()),
       hasQuantiser(op.getQuantiser()),
-      bitsPerWeight(op.getFirstWeight().getBitsPerValue()) {
+      bitsPerWeight(isCompressed ? moert::compression::kBitsPerValue
+                                 : op.getFirstWeight().getBitsPerValue()) {
+  types.isCompressed = isCompressed;
   std::optional<PlanShape> plan =
       op.getPlan() ? getPlanShape(op.getPlan()) : std::nullopt;
   if (plan) {

@@ -20,7 +20,9 @@ namespace mlir::moe {
 /// What the choice of a schedule depends on.
 struct GemmProblem {
   /// `op`, if its function is given `numTokens` tokens.
-  GemmProblem(FusedGemmOp op, int64_t numTokens);
+  GemmProblem(FusedGemmOp op, int64_t numTokens)
+      : GemmProblem(op, numTokens, op.getCompressed()) {}
+  GemmProblem(FusedGemmOp op, int64_t numTokens, bool isCompressed);
 
   /// Whether one kind of instruction can take the rows and the weights.
   /// Quantised rows have no more bits than any 16-bit type.

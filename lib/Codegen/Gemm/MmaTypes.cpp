@@ -2,6 +2,7 @@
 
 #include "Codegen/Gemm/MmaTypes.h"
 #include "MoeDialect/Moe/Moe.h"
+#include "MoeTarget/Compression.h"
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -51,6 +52,8 @@ std::string MmaTypes::findObstacle(int64_t depth) const {
   if (std::string obstacle = inPlace ? findObstacleInPlace(*this) : "";
       !obstacle.empty())
     return obstacle;
+  if (isCompressed && (format || inPlace || !weightType.isBF16()))
+    return "expected compression only of bf16 that is not read in place";
   constexpr int64_t kLeastGroup = 32;
   for (int64_t group : {getWeightGroup(), inputGroup})
     if (group != 0 && (group < kLeastGroup || !llvm::isPowerOf2_64(group)))
@@ -66,6 +69,12 @@ std::string MmaTypes::findObstacle(int64_t depth) const {
   if (rowType.isInteger() && depth > kMostInInt32)
     return "expected a sum of integers that fits in 32 bits";
   return {};
+}
+
+int64_t MmaTypes::getPanelBytes(int64_t depth) const {
+  using namespace moert::compression;
+  return isCompressed ? depth / kBlockSide * kBlockWords * 4
+                      : depth * kPanelRows * getWeightBits() / 8;
 }
 
 bool MmaTypes::dequantises() const {
@@ -93,6 +102,6 @@ moert::WeightLayout MmaTypes::getLayout() const {
   bool sharesScales = hasScales() && !inPlace &&
                       format->scales == moert::ScaleType::F32 &&
                       format->rows % rows == 0;
-  return {kPanelRows, getSliceDepth(), kInterleave, /*fragment=*/0,
-          sharesScales ? rows : 1};
+  return {kPanelRows,     getSliceDepth(),         kInterleave,
+          /*fragment=*/0, sharesScales ? rows : 1, isCompressed};
 }

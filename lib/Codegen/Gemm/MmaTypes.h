@@ -22,6 +22,8 @@ struct MmaTypes : OperandTypes {
   int64_t getWeightBits() const {
     return format ? format->getCodec().bits : 8 * getRowBytes();
   }
+  /// What a panel's values take in a stage, for `depth` values of K.
+  int64_t getPanelBytes(int64_t depth) const;
   /// Whether the weights are dequantised to the rows' type in registers. If
   /// not, they are multiplied as they are.
   bool dequantises() const;
@@ -29,8 +31,10 @@ struct MmaTypes : OperandTypes {
   bool isTransposed() const;
   /// Whether they are also stored as pairs of both projections.
   bool isTransposedInPairs() const;
-  /// Whether they reach the MMAs through registers, for either reason.
-  bool passesRegisters() const { return dequantises() || isTransposed(); }
+  /// Whether they reach the MMAs through registers.
+  bool passesRegisters() const {
+    return dequantises() || isTransposed() || isCompressed;
+  }
   /// The values in one such register.
   int64_t getFragment() const {
     return passesRegisters() ? 4 / getRowBytes() : 0;

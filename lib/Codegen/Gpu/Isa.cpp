@@ -239,6 +239,17 @@ Vals ptx::loadSharedChunk(GpuBuilder &b, Val address) {
                  SmallVector<Type>(4, b.getI32Type()));
 }
 
+Vals ptx::loadGlobalChunk(GpuBuilder &b, Value pointer, Val condition,
+                          ArrayRef<Val> otherwise) {
+  Vals operands(otherwise);
+  operands.append({b.wrap(pointer), condition});
+  return emitPtx(
+      b,
+      "mov.b32 $0, $4; mov.b32 $1, $5; mov.b32 $2, $6; mov.b32 $3, $7; "
+      "@$9 ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$8];",
+      operands, SmallVector<Type>(4, b.getI32Type()));
+}
+
 void ptx::storeGlobalChunk(GpuBuilder &b, ArrayRef<Val> words, Value pointer,
                            Val condition) {
   Vals operands(words);
@@ -325,6 +336,11 @@ Val ptx::multiplyPairs(GpuBuilder &b, Type type, Val lhs, Val rhs) {
 
 Val ptx::subtractPairs(GpuBuilder &b, Type type, Val lhs, Val rhs) {
   return applyToPairs(b, type, operator-, lhs, rhs);
+}
+
+Val ptx::permuteBytes(GpuBuilder &b, Val low, Val high, Val selectors) {
+  return b.callIntrinsic("llvm.nvvm.prmt", b.getI32Type(),
+                         {low, high, selectors});
 }
 
 Val ptx::readClock(GpuBuilder &b) {

@@ -93,6 +93,9 @@ void storeMatricesTransposed(GpuBuilder &b, Val address,
 
 /// 16 bytes, as four i32.
 Vals loadSharedChunk(GpuBuilder &b, Val address);
+/// Gives `otherwise`, and reads nothing, unless `condition` holds.
+Vals loadGlobalChunk(GpuBuilder &b, Value pointer, Val condition,
+                     ArrayRef<Val> otherwise);
 void storeGlobalChunk(GpuBuilder &b, ArrayRef<Val> words, Value pointer,
                       Val condition);
 
@@ -120,6 +123,10 @@ void discardLine(GpuBuilder &b, Value pointer, Val condition);
 Val roundToPair(GpuBuilder &b, Type type, Val low, Val high);
 Val multiplyPairs(GpuBuilder &b, Type type, Val lhs, Val rhs);
 Val subtractPairs(GpuBuilder &b, Type type, Val lhs, Val rhs);
+
+/// Each of the four lowest nibbles of `selectors`, from 0 to 7, picks a byte of
+/// `low` and `high`.
+Val permuteBytes(GpuBuilder &b, Val low, Val high, Val selectors);
 
 Val readClock(GpuBuilder &b);
 void waitForClock(GpuBuilder &b, Val cycle);

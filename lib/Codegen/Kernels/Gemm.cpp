@@ -106,7 +106,7 @@ tile::MatmulOp GemmEmitter::createMatmul(const TilePlace &place) {
   Value weights = getPlane(Plane::Values);
   Value input = host.bufferOf(op.getInput());
   Value planes[] = {getPlane(Plane::Scales), getPlane(Plane::Zeros),
-                    getPlane(Plane::Groups)};
+                    getPlane(Plane::Groups), getPlane(Plane::Escapes)};
   int64_t inputGroup = op.getGemmTypes().inputGroup;
   auto packed = SymbolTable::lookupNearestSymbolFrom<PackedWeightOp>(
       op, op.getPackedAttr());
@@ -115,7 +115,7 @@ tile::MatmulOp GemmEmitter::createMatmul(const TilePlace &place) {
       place.numRows, weights, place.slot, place.column, place.split,
       packed.getLayout(), op.getScheduleAttr(),
       op.getFirstWeight().getFormatAttr(), planes[0], planes[1], planes[2],
-      inputGroup ? host.bufferOf(op.getScales()) : Value(),
+      planes[3], inputGroup ? host.bufferOf(op.getScales()) : Value(),
       inputGroup ? b.getI64IntegerAttr(inputGroup) : nullptr,
       op.getFirstWeight().isInPlace());
 }

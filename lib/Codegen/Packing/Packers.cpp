@@ -2,6 +2,7 @@
 
 #include "Codegen/Packing/Packers.h"
 
+#include "Codegen/Packing/Compressor.h"
 #include "Codegen/Packing/Quantiser.h"
 #include "llvm/ADT/MapVector.h"
 
@@ -34,9 +35,9 @@ static SmallVector<Plane> listPlanes(PackedWeightOp op) {
 }
 
 void packing::emitPacking(TileBuilder &b, PackedWeightOp op) {
-  if (quantises(op)) {
+  if (quantises(op) || op.getLayout().getCompressed()) {
     StoredPlane source(b, listWeights(op), Plane::Values, op.describe().depth);
-    return quantise(b, op, source);
+    return quantises(op) ? quantise(b, op, source) : compress(b, op, source);
   }
   for (Plane plane : listPlanes(op)) {
     PackedPlane packed(b, op, plane);

@@ -46,10 +46,23 @@ static int64_t countColumns(const moert::PackedWeight &weight, Plane plane) {
   return countGroups(weight.depth, weight.format->group);
 }
 
+CompressedPlanes packing::getCompressedPlanes(TileBuilder &b,
+                                              PackedWeightOp op) {
+  auto view = [&](Plane plane) -> Value {
+    return tile::ParameterOp::create(b, op.getBufferType(plane),
+                                     op.getIntoAttr());
+  };
+  return {view(Plane::Values), view(Plane::Escapes)};
+}
+
 PackedPlane::PackedPlane(TileBuilder &b, PackedWeightOp op, Plane plane)
     : weight(op.describe()), plane(plane),
       numColumns(countColumns(weight, plane)), b(b),
       label("pack_" + std::string(moert::getName(plane))) {
+  if (weight.layout.isCompressed) {
+    compressed = getCompressedPlanes(b, op);
+    return;
+  }
   // Where there are no panels, the second dimension counts projections.
   MemRefType type = op.getBufferType(plane);
   auto [strides, offset] = type.getStridesAndOffset();
@@ -136,6 +149,11 @@ void PackedPlane::fill(Reader read) {
 }
 
 Val PackedPlane::read(const Number &number, Val exists) {
+  if (weight.layout.isCompressed) {
+    auto [panel, row] = weight.layout.locateRow(number.row, number.projection,
+                                                weight.numProjections);
+    return compressed.read(b, number.slot, panel, row, number.column, exists);
+  }
   Place place = locate(number);
   Val word = b.load(bits, place.indices, exists.length(), exists);
   const CodecSpec *codec = getCodec();

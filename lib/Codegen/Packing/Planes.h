@@ -8,7 +8,7 @@
 #ifndef CODEGEN_PACKING_PLANES_H
 #define CODEGEN_PACKING_PLANES_H
 
-#include "Codegen/Builder/TileBuilder.h"
+#include "Codegen/Builder/CompressedWeights.h"
 
 namespace mlir::moe::packing {
 
@@ -25,13 +25,16 @@ struct Number {
 /// `exists` does not hold, it reads nothing and gives 0.
 using Reader = function_ref<Val(const Number &, Val exists)>;
 
+/// Those of `op` in the parameter that it goes into, from outside any kernel.
+CompressedPlanes getCompressedPlanes(TileBuilder &b, PackedWeightOp op);
+
 /// A plane of a `moe.packed_weight`, in the parameter that it goes into. It is
 /// made outside any kernel.
 class PackedPlane {
 public:
   PackedPlane(TileBuilder &b, PackedWeightOp op, Plane plane);
 
-  /// Emits the kernel that writes all of it.
+  /// Emits the kernel that writes all of it, unless it is compressed.
   void fill(Reader read);
   Val read(const Number &number, Val exists);
 
@@ -59,6 +62,8 @@ private:
   /// `[slot, panel, element]`, as raw bits and, for scales, as floats.
   Value bits;
   Value floats;
+  /// In their place, for a compressed layout.
+  CompressedPlanes compressed;
 };
 
 /// A plane of weights, where the caller's parameter has it. It is made outside

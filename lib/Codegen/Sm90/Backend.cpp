@@ -28,8 +28,8 @@ static Space listShapes(const GemmProblem &problem, const FieldValues &forced) {
   };
   space.varyBy(&Schedule::tileRows, [&](const Schedule &s) {
     Space::Choices rows{8, 16, 32, 48, 64, 96, 128, 144, 160, 176, 192};
-    // Weights that are dequantised should serve many rows.
-    if (types.dequantises())
+    // Weights that are decoded should serve many rows.
+    if (types.dequantises() || types.isCompressed)
       rows.append({224, 256});
     for (int64_t &count : rows)
       count *= getBlocks(s);
@@ -59,9 +59,12 @@ static int64_t chooseConsumerRegisters(const Schedule &schedule,
   // Producers that also copy scales need what dequantising consumers can spare.
   if (types.passesRegisters() && accumulators <= 176)
     return std::min<int64_t>(registers, 216);
-  // The largest tiles would spill in an epilogue that quantises.
+  // The largest tiles would spill while they decompress, or in an epilogue that
+  // quantises.
   if (types.passesRegisters())
-    return types.quantisesOutput && !types.hasScales() ? 232 : registers;
+    return types.isCompressed || (types.quantisesOutput && !types.hasScales())
+               ? 232
+               : registers;
   // Producers of 8-bit rows can spare more, unless they gather many or with
   // scales.
   bool isBusy = gathers && (types.getPromotionDepth() || accumulators <= 176);

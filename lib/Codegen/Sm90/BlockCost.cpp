@@ -14,6 +14,7 @@ static double addThreadCycles(const Schedule &s, const MmaTypes &types,
   constexpr double kLookUpFactor = 5;
   /// From the number of instructions; no sweep has fitted it.
   constexpr double kTransposingFactor = 0.3;
+  constexpr double kDecompressingFactor = 0.7;
   constexpr double kHiddenShare = 0.65;
   constexpr double kPromotionCycles = 10;
   double width = work.expected.width;
@@ -21,6 +22,7 @@ static double addThreadCycles(const Schedule &s, const MmaTypes &types,
     double registers = real(s.tileK) * work.rowBytes / 8;
     double dequantisation = registers * kCyclesPerRegister *
                             (types.isTransposed()       ? kTransposingFactor
+                             : types.isCompressed       ? kDecompressingFactor
                              : types.format->isActOrder ? kLookUpFactor
                                                         : 1);
     // A narrow wgmma takes 32 cycles, and an mma 2.5 more for each 8 rows.

@@ -56,7 +56,7 @@ Pipeline::Position sm90::copyWeights(GpuBuilder &b, Pipeline &pipeline,
                                      Pipeline::Position position) {
   const Schedule &schedule = pipeline.getSchedule();
   const SharedLayout &layout = pipeline.getLayout();
-  int64_t bytes = layout.rowsOffset +
+  int64_t bytes = layout.weightBytes +
                   schedule.tileColumns / kPanelRows *
                       layout.scales.weightGroups *
                       (layout.scales.scaleBytes + layout.scales.zeroBytes);

@@ -75,7 +75,8 @@ std::string Schedule::findViolation(const MmaTypes &types) const {
                      "({1}), or to be a multiple of it",
                      tileK, group);
   if (usesMmaSync && types.getFragment() != 2)
-    return "expected weights that are dequantised to 16 bits, or transposed";
+    return "expected weights that are dequantised to 16 bits, transposed or "
+           "compressed";
   if (types.isTransposed() && types.numProjections == 2 &&
       !types.isTransposedInPairs() && tileColumns < 2 * kPanelRows)
     return "expected at least 64 columns of each transposed projection";
@@ -130,7 +131,7 @@ SmallVector<int64_t> Schedule::listWidths() const {
 /// For two sets of what a consumer dequantises at a time, or for looking their
 /// scales up. The epilogue of integer sums needs as many.
 static int64_t getDequantisationRegisters(const MmaTypes &types) {
-  if (types.isTransposed())
+  if (types.isTransposed() || types.isCompressed)
     return 32;
   if (!types.format || (!types.dequantises() && types.getPromotionDepth()))
     return 0;

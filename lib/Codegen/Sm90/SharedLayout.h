@@ -14,7 +14,9 @@ constexpr int64_t kBarrierBytes = 8;
 struct SharedLayout {
   SharedLayout(const Schedule &schedule, const MmaTypes &types);
 
-  /// Within a stage, the rows follow the weights.
+  /// Within a stage, the rows follow the weights, where the swizzle starts
+  /// anew.
+  int64_t weightBytes;
   int64_t rowsOffset;
   int64_t stageBytes;
   int64_t stagingOffset;

@@ -18,12 +18,14 @@ Stage::Stage(GpuBuilder &b, Pipeline &pipeline, Accumulators &accumulators,
       weightsAddress(pipeline.weightsAddress(stage)),
       blankBatch{
           pipeline.weightsAddress(stage) +
-              share * (tile.types.inPlace
-                           ? getSliceOffset(schedule, tile.types, numPanels, 0)
-                           : pipeline.getLayout().rowsOffset /
-                                 schedule.getConsumersPerTile()),
+              share *
+                  (tile.types.inPlace
+                       ? getSliceOffset(schedule, tile.types, numPanels, 0)
+                       : numPanels * tile.types.getPanelBytes(schedule.tileK)),
           pipeline.rowsAddress(stage), numRows},
       scales(b, tile, pipeline.scalesAddress(stage), k, firstPanel) {
+  if (tile.types.isCompressed)
+    decompressor.emplace(b, tile, blankBatch.weightsAddress);
   if (tile.types.dequantises())
     dequantizer.emplace(b, tile, scales, [this](int64_t panel, int64_t block) {
       return loadWords(panel, block);
@@ -44,6 +46,8 @@ Vals Stage::getFragment(int64_t panel, int64_t depth) {
   if (tile.types.isTransposed())
     return loadTransposedFragment(b, tile, weightsAddress, firstPanel + panel,
                                   depth);
+  if (decompressor)
+    return decompressor->getFragment(panel, depth);
   return dequantizer ? dequantizer->getFragment(panel, depth) : Vals();
 }
 

@@ -3,6 +3,7 @@
 #ifndef CODEGEN_SM90_STAGE_H
 #define CODEGEN_SM90_STAGE_H
 
+#include "Codegen/Gemm/Decompress.h"
 #include "Codegen/Gemm/Dequantize.h"
 #include "Codegen/Sm90/Pipeline.h"
 #include "Codegen/Sm90/Wgmma.h"
@@ -52,8 +53,9 @@ private:
   Val weightsAddress;
   Accumulators::Batch blankBatch;
   Scales scales;
-  /// Only for weights that are dequantised.
+  /// Only for weights that need them.
   std::optional<Dequantizer> dequantizer;
+  std::optional<Decompressor> decompressor;
 };
 
 } // namespace mlir::moe::sm90

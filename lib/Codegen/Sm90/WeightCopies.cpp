@@ -15,10 +15,11 @@ static int64_t getLoadedPanels(const Schedule &schedule) {
   return schedule.tileColumns / kPanelRows / schedule.clusterSize;
 }
 
-/// The rows of the swizzle in a panel that has `depth` values of K.
+/// The lines of 128 bytes in a panel that has `depth` values of K.
 template <typename Number>
 static Number countPanelRows(const MmaTypes &types, Number depth) {
-  return depth / (8 * kSliceBytes / kPanelRows / types.getWeightBits());
+  int64_t slice = types.getSliceDepth();
+  return depth / slice * (types.getPanelBytes(slice) / kSliceBytes);
 }
 
 int64_t sm90::getSliceOffset(const Schedule &schedule, const MmaTypes &types,
@@ -129,7 +130,7 @@ SmallVector<Value> sm90::describeWeights(OpBuilder &host,
   SmallVector<Value> maps{describePacked(
       host, matmul.getWeights(), getLoadedPanels(schedule),
       countPanelRows(types, depth), countPanelRows(types, schedule.tileK),
-      kRowValues, /*isLinear=*/false)};
+      kRowValues, /*isLinear=*/types.isCompressed)};
   for (auto [plane, bytes] :
        {std::pair(matmul.getScales(), layout.scales.scaleBytes),
         std::pair(matmul.getZeros(), layout.scales.zeroBytes)})
@@ -166,8 +167,7 @@ void sm90::startWeightCopies(GpuBuilder &b, Pipeline &pipeline,
   auto copyValues = [&](const Vals &indices, Val offset) {
     copy(0, indices, pipeline.weightsAddress(stage) + offset);
   };
-  const int64_t panelBytes =
-      layout.rowsOffset / (schedule.tileColumns / kPanelRows);
+  const int64_t panelBytes = types.getPanelBytes(schedule.tileK);
 
   if (types.isTransposed()) {
     Val first =

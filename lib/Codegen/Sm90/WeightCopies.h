@@ -5,6 +5,7 @@
 //   in place      one for each slice   [slice][panel][row][128 bytes]
 //   transposed    one for each strip   [strip][depth][128 bytes]
 //
+// Compressed blocks are not swizzled, as threads read their chunks in order.
 // In place, a box of five dimensions makes the rows of two projections
 // alternate as they do when packed. In a cluster each block copies half of the
 // panels or strips, for both.
@@ -31,7 +32,7 @@ void startWeightCopies(GpuBuilder &b, Pipeline &pipeline, const GemmTile &tile,
                        ArrayRef<Val> tensorMaps, Val stage, Val k);
 
 /// Where a stage has a panel's slice that starts at `depth`, in bytes, unless
-/// the weights are dequantised or transposed.
+/// the weights pass through registers.
 int64_t getSliceOffset(const Schedule &schedule, const MmaTypes &types,
                        int64_t panel, int64_t depth);
 

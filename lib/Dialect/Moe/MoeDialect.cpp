@@ -1,6 +1,7 @@
 //===- MoeDialect.cpp - The dialect, its types and attributes -------------===//
 
 #include "MoeDialect/Moe/Moe.h"
+#include "MoeTarget/Compression.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/Builders.h"
@@ -312,8 +313,11 @@ LogicalResult TargetAttr::verify(ErrorEmitter emitError, ArchRef,
 
 LogicalResult LayoutAttr::verify(ErrorEmitter emitError, int64_t rows,
                                  int64_t depth, int64_t interleave,
-                                 int64_t fragment, int64_t scaleRows) {
+                                 int64_t fragment, int64_t scaleRows,
+                                 bool compressed) {
   constexpr int64_t kMaxExtent = 1024;
+  if (compressed && (rows != moert::compression::kBlockSide || depth != rows))
+    return emitError() << "expected compressed blocks to be 64 by 64";
   if (fragment != 0 &&
       ((fragment != 2 && fragment != 4) || rows != moert::kFragmentBlockRows))
     return emitError() << "expected a fragment of 2 or 4, in blocks of 64 rows";

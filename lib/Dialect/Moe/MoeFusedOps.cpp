@@ -160,7 +160,8 @@ OperandTypes FusedGemmOp::getGemmTypes() {
           /*quantisesOutput=*/false,
           weight.isInPlace()
               ? getInPlaceType(*this, getWeights(), Plane::Values)
-              : MemRefType()};
+              : MemRefType(),
+          getCompressed()};
 }
 
 LogicalResult FusedGemmOp::verify() {
@@ -248,6 +249,10 @@ LogicalResult PackedWeightOp::verifySymbolUses(SymbolTableCollection &) {
   LayoutAttr layout = getLayout();
   if (!format && (layout.getFragment() || layout.getScaleRows() > 1))
     return emitOpError("expected no fragment or scale_rows for floats");
+  if (layout.getCompressed() &&
+      (format || weight.isInPlace() || !type.getElementType().isBF16()))
+    return emitOpError(
+        "expected compression only of bf16 that is not read in place");
   if (format &&
       (layout.getDepth() % format.getCodec().getValuesPerWord() != 0 ||
        (layout.getFragment() &&
@@ -273,13 +278,14 @@ LogicalResult PackedWeightOp::verifySymbolUses(SymbolTableCollection &) {
   return success();
 }
 
-static Type getPlaneElement(WeightOp weight, Plane plane) {
+static Type getPlaneElement(PackedWeightOp op, Plane plane) {
+  WeightOp weight = op.getFirstWeight();
   using Element = moert::PlaneSpec::Element;
   Builder b(weight);
   switch (moert::getSpec(plane).element) {
   case Element::Value:
-    return weight.getFormat() ? b.getI32Type()
-                              : getElementType(weight.getType());
+    return op.describe().hasWords() ? b.getI32Type()
+                                    : getElementType(weight.getType());
   case Element::Scale:
     return weight.getFormatAttr().getScales();
   case Element::I8:
@@ -332,6 +338,18 @@ int64_t PackedWeightOp::getSlotBytes(std::optional<Plane> end) {
   return bytes;
 }
 
+/// The room in the escapes of all loaded weights, whose first record is the
+/// runtime's.
+static int64_t countSharedRecords(ModuleOp module) {
+  int64_t count = 1;
+  for (PackedWeightOp op : module.getOps<PackedWeightOp>())
+    if (op.getLayout().getCompressed() && !op.getInto()) {
+      std::vector<int64_t> shape = op.describe().getShape(Plane::Escapes);
+      count += shape[0] * shape[1];
+    }
+  return count;
+}
+
 MemRefType PackedWeightOp::getBufferType(Plane plane) {
   WeightOp weight = getFirstWeight();
   moert::PackedWeight packed = describe();
@@ -342,7 +360,9 @@ MemRefType PackedWeightOp::getBufferType(Plane plane) {
   std::vector<int64_t> shape = packed.getShape(plane);
   if (plane == Plane::Values && shape.back() == 1)
     shape.pop_back();
-  auto type = MemRefType::get(shape, getPlaneElement(weight, plane));
+  if (plane == Plane::Escapes && !getInto())
+    shape = {1, countSharedRecords(getParentOp()), shape.back()};
+  auto type = MemRefType::get(shape, getPlaneElement(*this, plane));
   if (!getInto())
     return type;
   int64_t bytes = type.getElementTypeBitWidth() / 8;

@@ -1,6 +1,7 @@
 //===- MatmulOp.cpp - The operands and planes of a GEMM -------------------===//
 
 #include "MoeDialect/Tile/Tile.h"
+#include "MoeTarget/Compression.h"
 
 using namespace mlir;
 using namespace mlir::tile;
@@ -12,13 +13,16 @@ RoundOp MatmulOp::getRounding() {
 
 moe::OperandTypes MatmulOp::getGemmTypes() {
   moe::QuantAttr format = getFormatAttr();
+  bool isCompressed = getLayout().getCompressed();
   return {getInput().getType().getElementType(),
-          getWeights().getType().getElementType(),
+          isCompressed ? BFloat16Type::get(getContext())
+                       : getWeights().getType().getElementType(),
           format ? std::optional(format.getValue()) : std::nullopt,
           static_cast<int64_t>(getInputGroup().value_or(0)),
           getNumProjections(),
           static_cast<bool>(getRounding()),
-          getInPlace() ? getWeights().getType() : MemRefType()};
+          getInPlace() ? getWeights().getType() : MemRefType(),
+          isCompressed};
 }
 
 int64_t MatmulOp::getNumPanels() {
@@ -52,7 +56,7 @@ static LogicalResult verifyInPlace(MatmulOp op) {
                                       types.format->rows),
                moe::countGroups(op.getDepth(), types.getWeightGroup())},
               op.getFormatAttr().getScales());
-  if (op.getZeros() || op.getGroups() ||
+  if (op.getZeros() || op.getGroups() || types.isCompressed ||
       ((op.getScales() || types.hasScales()) && !hasScales))
     return op.emitOpError(
         "expected the scales of its format in place, and no other plane");
@@ -113,12 +117,28 @@ static LogicalResult verifyPlanes(MatmulOp op) {
   return success();
 }
 
+static LogicalResult verifyCompressed(MatmulOp op) {
+  using namespace moert::compression;
+  MemRefType weights = op.getWeights().getType();
+  ArrayRef<int64_t> records = op.getEscapes().getType().getShape();
+  if (op.getFormat() || op.getScales() || op.getZeros() || op.getGroups() ||
+      !weights.getElementType().isInteger(32) ||
+      weights.getShape().drop_front(3) != ArrayRef{kBlockLines, kRecordWords} ||
+      records.size() != 3 || records[2] != kRecordWords ||
+      (records[0] != 1 && records[0] != weights.getDimSize(0)))
+    return op.emitOpError(
+        "expected the planes that moe-pack-weights gives a compressed layout");
+  return success();
+}
+
 static LogicalResult verifyPacked(MatmulOp op) {
   MemRefType weights = op.getWeights().getType();
   if (weights.getRank() < 4 || weights.getRank() > 5 || op.getDepth() < 1 ||
       weights.getDimSize(2) * op.getLayout().getDepth() < op.getDepth())
     return op.emitOpError("expected packed weights as deep as the input, got ")
            << weights << " for " << op.getInput().getType();
+  if (op.getEscapes())
+    return verifyCompressed(op);
   return success(succeeded(verifyPlanes(op)) && succeeded(verifyBlocks(op)));
 }
 
@@ -149,6 +169,8 @@ LogicalResult MatmulOp::verify() {
     if (type != sums)
       return emitOpError("expected accumulators of type ")
              << sums << ", got " << type;
+  if (static_cast<bool>(getEscapes()) != getLayout().getCompressed())
+    return emitOpError("expected escapes just for a compressed layout");
   if (failed(getInPlace() ? verifyInPlace(*this) : verifyPacked(*this)) ||
       failed(verifyInputScales(*this)))
     return failure();

@@ -271,6 +271,24 @@ moe_status moe_load_weights(moe_instance *instance, const moe_source *source,
   return MOE_OK;
 }
 
+moe_status moe_count_weight_bytes(moe_instance *instance, const void *weights,
+                                  size_t *usedBytes) {
+  if (!instance || !usedBytes)
+    return refuse(
+        "moe_count_weight_bytes needs an instance and a place for the count");
+  MOE_REPORT(MOE_INVALID_ARGUMENT, instance->checkProcess());
+  MOE_REPORT(MOE_INVALID_ARGUMENT, instance->checkAligned(weights, "weights"));
+  const ModuleData &data = *instance->data;
+  std::lock_guard<Turn> lock(instance->turn);
+  cuda::ContextKeeper keeper(data.isForGpu());
+  MOE_REPORT(MOE_DEVICE_ERROR, instance->device->select(std::nullopt));
+  Result<size_t> used =
+      countUsedBytes(data.manifest.weights, *instance->device, weights);
+  MOE_REPORT(MOE_BAD_WEIGHTS, used);
+  *usedBytes = *used;
+  return MOE_OK;
+}
+
 static moe_status runTask(moe_instance *instance, Task task,
                           void *const *parameters, void *stream) {
   if (!instance)

@@ -69,6 +69,66 @@ static GemmScheduleAttr findSubstitute(GemmScheduleAttr best,
   return substitute;
 }
 
+namespace {
+struct Cheapest {
+  /// Null if there is no candidate.
+  GemmScheduleAttr schedule;
+  double microseconds = INFINITY;
+};
+} // namespace
+
+static Cheapest findCheapest(const GemmBackend &backend,
+                             const Candidates &candidates, CostModel &model) {
+  Cheapest best;
+  bool isBestLastResort = true;
+  for (auto [schedule, isLastResort] : candidates.entries) {
+    double time = backend.estimateMicroseconds(schedule, model);
+    if (!best.schedule || std::pair(isLastResort, time) <
+                              std::pair(isBestLastResort, best.microseconds)) {
+      best = {schedule, time};
+      isBestLastResort = isLastResort;
+    }
+  }
+  return best;
+}
+
+/// Infinite if `problem` cannot run on tensor cores with the forced fields.
+static double timeOnTensorCores(const GemmProblem &problem, TargetAttr target,
+                                const FieldValues &forced) {
+  const GemmBackend &backend = chooseBackend(problem, target);
+  if (!backend.asTensorCoreBackend())
+    return INFINITY;
+  CostModel model(problem, target);
+  return findCheapest(backend, backend.listCandidates(model, forced), model)
+      .microseconds;
+}
+
+bool moe::canCompress(FusedGemmOp op, TargetAttr target,
+                      const FieldValues &forced) {
+  return std::isfinite(timeOnTensorCores(
+      GemmProblem(op, 1, /*isCompressed=*/true), target, forced));
+}
+
+bool moe::gainsByCompression(FusedGemmOp op, int64_t maxTokens,
+                             TargetAttr target, const FieldValues &forced) {
+  /// Every so many of the variants stand for all.
+  constexpr int64_t kTokenFactor = 8;
+  /// What a kernel takes beyond the model's time, and the least gain that the
+  /// model can be trusted with.
+  constexpr double kFixedMicroseconds = 4;
+  constexpr double kLeastGain = 1.03;
+  double gain = 1;
+  for (int64_t tokens = maxTokens; tokens > 0; tokens /= kTokenFactor) {
+    auto time = [&](bool isCompressed) {
+      return kFixedMicroseconds +
+             timeOnTensorCores(GemmProblem(op, tokens, isCompressed), target,
+                               forced);
+    };
+    gain *= time(false) / time(true) / kLeastGain;
+  }
+  return gain > 1;
+}
+
 LogicalResult moe::chooseSchedule(FusedGemmOp op, int64_t numTokens,
                                   TargetAttr target, const FieldValues &forced,
                                   KnownSchedules &known) {
@@ -84,13 +144,7 @@ LogicalResult moe::chooseSchedule(FusedGemmOp op, int64_t numTokens,
   CostModel model(problem, target);
   Candidates candidates = backend.listCandidates(model, forced);
 
-  GemmScheduleAttr best;
-  std::pair<bool, double> bestCost;
-  for (auto [schedule, isLastResort] : candidates.entries)
-    if (std::pair cost(isLastResort,
-                       backend.estimateMicroseconds(schedule, model));
-        !best || cost < bestCost)
-      std::tie(bestCost, best) = std::pair(cost, schedule);
+  GemmScheduleAttr best = findCheapest(backend, candidates, model).schedule;
   if (!best)
     return refuse() << candidates.violation;
   if (best.getTiling().discard && !canDiscard(op))

@@ -17,6 +17,13 @@ LogicalResult chooseSchedule(FusedGemmOp op, int64_t numTokens,
                              TargetAttr target, const FieldValues &forced,
                              KnownSchedules &known);
 
+/// Whether `op` has weights that can be compressed, and then a schedule with
+/// the forced fields.
+bool canCompress(FusedGemmOp op, TargetAttr target, const FieldValues &forced);
+/// Whether that makes it faster, over the token counts up to `maxTokens`.
+bool gainsByCompression(FusedGemmOp op, int64_t maxTokens, TargetAttr target,
+                        const FieldValues &forced);
+
 /// The time of `op` under its schedule, if its function has `numTokens` tokens.
 double estimateMicroseconds(FusedGemmOp op, int64_t numTokens,
                             TargetAttr target, Speed speed);
