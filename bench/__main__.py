@@ -4,7 +4,7 @@ import importlib.util
 import signal
 import sys
 
-from bench import chart, fetch, options, plans, results, scores, serve, sweep, tables
+from bench import chart, fetch, needs, options, plans, results, scores, serve, sweep, tables
 from bench.errors import BenchError
 from bench.moe_run import check_program
 from bench.suites import OURS
@@ -13,8 +13,9 @@ from bench.suites import OURS
 def _check_requirements(run: options.Run) -> None:
     if OURS in run.contenders:
         check_program(run.moe_run)
-    if set(run.contenders) & set(fetch.FETCHED_PEERS) and not fetch.is_complete(fetch.FOLDER):
-        raise BenchError(f"{fetch.FOLDER} is missing or incomplete; run `python3 -m bench fetch`")
+    for name in run.contenders:
+        if name not in needs.OPTIONAL_PEERS and (missing := needs.find_missing(name)):
+            raise BenchError(missing)
     packages = ["torch", "numpy"]
     if run.contenders != [OURS]:
         packages.append("triton" if run.suites[0].device == "cuda" else "transformers")

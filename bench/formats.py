@@ -16,8 +16,9 @@ class Format:
     #: Of both operands, as the tensor cores get them.
     gemm_bits: int = 16
     error_limit: float = 1.5e-2
+    #: Only those that give the tensor cores the same operands, with the same scales.
     peers: tuple[str, ...] = ()
-    #: The format whose time ours is compared with, in place of a peer's.
+    #: The format whose time ours is also compared with.
     baseline: str | None = None
 
     def find_block_depth(self, *sizes: int) -> int | None:
@@ -25,7 +26,11 @@ class Format:
         return next(fitting, None)
 
 
-BF16 = Format("bf16", 16, peers=("vllm", "triton_kernels", "grouped_mm", "transformers"))
+BF16 = Format(
+    "bf16",
+    16,
+    peers=("vllm", "triton_kernels", "grouped_mm", "deep_gemm", "flashinfer", "transformers"),
+)
 FP8 = Format(
     "fp8",
     8,
@@ -34,10 +39,12 @@ FP8 = Format(
     block_depths=(128,),
     gemm_bits=8,
     error_limit=6e-2,
-    peers=("vllm",),
+    peers=("vllm", "deep_gemm", "humming"),
 )
 INT8 = Format("int8", 8, scale_bytes=2, gemm_bits=8, error_limit=2.5e-2, baseline="fp8")
-MXFP4 = Format("mxfp4", 4, scale_bytes=1, block_depths=(32,), peers=("triton_kernels",))
-W4A16 = Format("w4a16", 4, scale_bytes=2, block_depths=(128, 64, 32), baseline="mxfp4")
+MXFP4 = Format("mxfp4", 4, scale_bytes=1, block_depths=(32,), peers=("triton_kernels", "humming"))
+W4A16 = Format(
+    "w4a16", 4, scale_bytes=2, block_depths=(128, 64, 32), peers=("humming",), baseline="mxfp4"
+)
 
 FORMATS = {format.name: format for format in (BF16, FP8, INT8, MXFP4, W4A16)}

@@ -1,9 +1,10 @@
 """The rules of measurement. Those for timing mirror lib/Execution/Bench.cpp."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median, median_high
 
 from bench.formats import Format
+from bench.results import Outcome
 from bench.suites import Device, Job, Shape
 
 #: Runs all of a cell's forwards once, and returns the microseconds that took.
@@ -16,6 +17,7 @@ _SWEEP_ROUNDS = 3
 _HOPELESS_FACTOR = 1.3
 _SHORT_US = 1e4
 _BF16_BITS = 16
+_CAPPED_TURNS = 3
 
 
 def count_forwards(device: Device, tokens: int) -> int:
@@ -62,11 +64,35 @@ def count_expert_bytes(shape: Shape, format: Format) -> float:
     return shape.expert_parameters * format.value_bits / 8 + scales * format.scale_bytes
 
 
-def find_floor_us(
+def _find_floors_us(
     job: Job, tokens: int, active_experts: float, read_gbps: float, matmul_tflops: float
-) -> float:
-    """The longer of the times to move what must move, and to do the experts' arithmetic."""
+) -> tuple[float, float]:
+    """The times to move what must move, and to do the experts' arithmetic."""
     moved_bytes = active_experts * count_expert_bytes(job.shape, job.format)
     moved_bytes += 2 * tokens * job.shape.hidden * _BF16_BITS / 8
     tflops = matmul_tflops * _BF16_BITS / job.format.gemm_bits
-    return max(moved_bytes / read_gbps / 1e3, count_flops(job.shape, tokens) / tflops / 1e6)
+    return moved_bytes / read_gbps / 1e3, count_flops(job.shape, tokens) / tflops / 1e6
+
+
+def find_floor_us(
+    job: Job, tokens: int, active_experts: float, read_gbps: float, matmul_tflops: float
+) -> float:
+    return max(_find_floors_us(job, tokens, active_experts, read_gbps, matmul_tflops))
+
+
+def count_turns(
+    job: Job, tokens: int, active_experts: float, read_gbps: float, matmul_tflops: float
+) -> int:
+    """Arithmetic holds a GPU at its power cap, where its clock varies from run to run."""
+    memory, arithmetic = _find_floors_us(job, tokens, active_experts, read_gbps, matmul_tflops)
+    return _CAPPED_TURNS if job.device == "cuda" and arithmetic > memory else 1
+
+
+def join_turns(before: Sequence[Outcome], last: Outcome) -> Outcome:
+    """The turn with the median time, with all turns' times. A turn that is not ok decides."""
+    if not before or last["status"] != "ok":
+        return last
+    times = [turn["us"] for turn in (*before, last)]
+    middle = (*before, last)[times.index(median_high(times))].copy()
+    middle["turns_us"] = times
+    return middle

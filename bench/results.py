@@ -25,6 +25,7 @@ class Outcome(_Outcome, total=False):
     chosen: dict[str, str]
     sweep: dict[str, dict[str, float | str]]
     runs: list[dict[str, Any]]
+    turns_us: list[float]
 
 
 class Cell(TypedDict):
@@ -34,6 +35,7 @@ class Cell(TypedDict):
     tokens: int
     active_experts: float
     floor_us: float
+    turns: int
     contenders: dict[str, Outcome]
 
 
@@ -105,4 +107,5 @@ def load(path: Path) -> Results:
         suite.setdefault("format", BF16.name)
     for cell in results["cells"]:
         cell.setdefault("format", BF16.name)
+        cell.setdefault("turns", 1)
     return results

@@ -8,16 +8,21 @@ import time
 from contextlib import ExitStack, closing
 from functools import partial
 
-from bench import ours, survey, tables, tuning
+from bench import method, needs, ours, survey, tables, tuning
 from bench.isolation import Child, ChildError, map_isolated
 from bench.moe_run import MoeRun
 from bench.options import Run
 from bench.progress import Progress
-from bench.results import Outcome, Results, save, select_cells
+from bench.results import Cell, Outcome, Results, save, select_cells
 from bench.suites import OURS, Job, plan_jobs
 
 #: A peer that takes longer over one cell on a GPU has hung.
 _PATIENCE_SECONDS = {"cuda": 60, "cpu": None}
+#: The optional peers compile their kernels within a cell, one after another.
+_COMPILING_PATIENCE_SECONDS = 600
+
+#: Each is a job and a number of tokens.
+_Cells = list[tuple[Job, int]]
 
 
 def _fail(error: ChildError) -> Outcome:
@@ -29,8 +34,18 @@ def _describe(contender: str, job: Job, *counts: int) -> str:
     return f"{contender}, {job.shape.name}, {job.format.name}, {job.routing}, T = {tokens}"
 
 
-def _list_cells(peer: str, jobs: list[Job]) -> list[tuple[Job, int]]:
-    return [(job, count) for job in jobs if peer in job.format.peers for count in job.tokens]
+def _list_cells(contender: str, jobs: list[Job]) -> _Cells:
+    own = (job for job in jobs if contender in (OURS, *job.format.peers))
+    return [(job, count) for job in own for count in job.tokens]
+
+
+def _list_jobs(cells: _Cells) -> list[Job]:
+    return list(dict.fromkeys(job for job, _ in cells))
+
+
+def _count_steps(plan: dict[str, _Cells]) -> int:
+    """Our jobs, and the peers' cells."""
+    return sum(len(_list_jobs(cells) if name == OURS else cells) for name, cells in plan.items())
 
 
 class _Runner:
@@ -39,25 +54,28 @@ class _Runner:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._jobs = plan_jobs(run.suites)
-        self._peers = [name for name in run.contenders if name != OURS]
-        self._precompiles = bool(self._peers) and self._jobs[0].device == "cuda"
+        optional = [name for name in run.contenders if name in needs.OPTIONAL_PEERS]
+        self._missing = {name: why for name in optional if (why := needs.find_missing(name))}
+        present = (name for name in run.contenders if name not in self._missing)
+        self._plan = {name: _list_cells(name, self._jobs) for name in present}
+        self._triton_peers = [name for name in run.contenders if name not in (OURS, *optional)]
+        self._precompiles = bool(self._triton_peers) and self._jobs[0].device == "cuda"
+        self._turns: dict[tuple[str, Job, int], list[Outcome]] = {}
         self._start = time.monotonic()
-        self._progress = Progress(self._count_steps())
-
-    def _count_steps(self) -> int:
-        """The survey, two waits for the peers' kernels, our jobs, and the peers' cells."""
-        steps = 3 if self._precompiles else 1
-        if OURS in self._run.contenders:
-            steps += len(self._jobs)
-        return steps + sum(len(_list_cells(name, self._jobs)) for name in self._peers)
+        # The survey, and two waits for the peers' kernels.
+        self._progress = Progress((3 if self._precompiles else 1) + _count_steps(self._plan))
 
     def _say(self, text: str) -> None:
         if self._progress.is_shown:
             print(f"{time.monotonic() - self._start:5.1f} s  {text}", file=sys.stderr, flush=True)
 
+    def _get_cell(self, job: Job, count: int) -> Cell:
+        return select_cells(self.results, job.shape.name, job.format.name, job.routing)[count]
+
     def _add(self, contender: str, job: Job, count: int, outcome: Outcome) -> None:
-        cell = select_cells(self.results, job.shape.name, job.format.name, job.routing)[count]
-        cell["contenders"][contender] = outcome
+        turns = self._turns.setdefault((contender, job, count), [])
+        self._get_cell(job, count)["contenders"][contender] = method.join_turns(turns, outcome)
+        turns.append(outcome)
         save(self.results, self._run.json)
         result = f"{tables.format_outcome(outcome)} {outcome.get('reason', 'µs')}"
         self._say(f"{_describe(contender, job, count)}: {result}")
@@ -69,26 +87,62 @@ class _Runner:
         save(self.results, self._run.json)
         self._say(f"measured the ceilings of {self.results['device']}")
 
-    def _measure_ours(self) -> None:
+    def _report_missing(self) -> None:
+        for name, reason in self._missing.items():
+            for job, count in _list_cells(name, self._jobs):
+                outcome: Outcome = {"status": "unavailable", "reason": reason}
+                self._get_cell(job, count)["contenders"][name] = outcome
+            self._say(f"{name}: {reason}")
+        save(self.results, self._run.json)
+
+    def _measure_ours(self, cells: _Cells) -> None:
+        """Runs whole jobs even for a few of their cells, since the tokens depend on the job."""
         measure = partial(ours.measure, MoeRun(self._run.moe_run, self._run.moe_run_arguments))
-        steps = [_describe(OURS, job, *job.tokens) for job in self._jobs]
-        for job, outcomes in self._progress.follow(steps, map_isolated(measure, self._jobs, None)):
-            for count in job.tokens:
+        jobs = _list_jobs(cells)
+        steps = [_describe(OURS, job, *job.tokens) for job in jobs]
+        for job, outcomes in self._progress.follow(steps, map_isolated(measure, jobs, None)):
+            for count in (count for count in job.tokens if (job, count) in cells):
                 outcome = _fail(outcomes) if isinstance(outcomes, ChildError) else outcomes[count]
                 self._add(OURS, job, count, outcome)
 
-    def _measure_peer(self, name: str) -> None:
-        cells = _list_cells(name, self._jobs)
+    def _measure_peer(self, name: str, cells: _Cells) -> None:
         steps = [_describe(name, job, count) for job, count in cells]
         patience = _PATIENCE_SECONDS[self._jobs[0].device]
+        if name in needs.OPTIONAL_PEERS:
+            patience = _COMPILING_PATIENCE_SECONDS
         measured = map_isolated(partial(tuning.measure, name), cells, patience)
         for (job, count), result in self._progress.follow(steps, measured):
             self._add(name, job, count, _fail(result) if isinstance(result, ChildError) else result)
 
+    def _measure_peers(self, plan: dict[str, _Cells]) -> None:
+        for name, cells in plan.items():
+            if name != OURS:
+                self._measure_peer(name, cells)
+
+    def _has_turn_left(self, contender: str, job: Job, count: int) -> bool:
+        """Only a time that can be compared with another is worth taking again."""
+        cell = self._get_cell(job, count)
+        rivals = [name for name, one in cell["contenders"].items() if one["status"] == "ok"]
+        is_compared = contender in rivals and len(rivals) > 1
+        return is_compared and len(self._turns[contender, job, count]) < cell["turns"]
+
+    def _take_further_turns(self) -> None:
+        while True:
+            plan = {
+                name: [cell for cell in cells if self._has_turn_left(name, *cell)]
+                for name, cells in self._plan.items()
+            }
+            if not any(plan.values()):
+                return
+            self._say("taking another turn in the cells at the power cap")
+            self._progress = Progress(_count_steps(plan))
+            self._measure_ours(plan.get(OURS, []))
+            self._measure_peers(plan)
+
     def _start_compiling(self) -> Child[str]:
         from bench.precompile import precompile
 
-        return Child(partial(precompile, self._peers, self._jobs))
+        return Child(partial(precompile, self._triton_peers, self._jobs))
 
     def _hear_from(self, compiler: Child[str] | None, step: str) -> Child[str] | None:
         """Waits for the compiler's next line, and returns the compiler unless it has failed."""
@@ -106,16 +160,16 @@ class _Runner:
 
     def measure(self) -> None:
         self._survey()
+        self._report_missing()
         with ExitStack() as stack:
             compiler = None
             if self._precompiles:
                 compiler = stack.enter_context(closing(self._start_compiling()))
             compiler = self._hear_from(compiler, "listing the peers' kernels")
-            if OURS in self._run.contenders:
-                self._measure_ours()
+            self._measure_ours(self._plan.get(OURS, []))
             self._hear_from(compiler, "compiling the peers' kernels")
-        for name in self._peers:
-            self._measure_peer(name)
+        self._measure_peers(self._plan)
+        self._take_further_turns()
 
 
 def measure(run: Run) -> Results:

@@ -11,7 +11,7 @@ Routing = Literal["uniform", "zipf"]
 
 OURS = "ours"
 PEERS: dict[Device, tuple[str, ...]] = {
-    "cuda": ("vllm", "triton_kernels", "grouped_mm"),
+    "cuda": ("vllm", "triton_kernels", "grouped_mm", "deep_gemm", "humming", "flashinfer"),
     "cpu": ("transformers",),
 }
 

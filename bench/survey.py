@@ -10,7 +10,7 @@ from statistics import mean
 
 import torch
 
-from bench import ceilings, fetch, method, zipf
+from bench import ceilings, method, needs, zipf
 from bench.errors import BenchError
 from bench.options import Run
 from bench.recording import prepare_process
@@ -31,9 +31,7 @@ def _list_software(run: Run, device: Device) -> dict[str, str]:
     if run.contenders != [OURS]:
         package = "triton" if device == "cuda" else "transformers"
         software[package] = importlib.metadata.version(package)
-    if set(run.contenders) & set(fetch.FETCHED_PEERS):
-        software["vllm"] = fetch.VLLM_VERSION
-    return software
+    return software | needs.list_versions(run.contenders)
 
 
 def _measure_skew(workload: Workload) -> Skew:
@@ -52,6 +50,7 @@ def _make_cell(results: Results, workload: Workload, count: int) -> Cell:
         "tokens": count,
         "active_experts": active,
         "floor_us": method.find_floor_us(workload.job, count, active, *rates),
+        "turns": method.count_turns(workload.job, count, active, *rates),
         "contenders": {},
     }
 

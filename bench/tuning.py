@@ -33,10 +33,11 @@ def _tune_stage(
 ) -> tuple[str, dict[str, float | str]]:
     """The fastest variant's name, and each one's time or the reason that it cannot run."""
     problems = {}
-    # All run before any is recorded, since a first run may replace scratch memory.
+    # All run before any is recorded, since a first run may replace scratch memory. They run every
+    # forward, since each has its own number of padded rows, which may call for another kernel.
     for name, step in variants.items():
         try:
-            step(0, inputs[0])
+            _run_forwards([step], inputs)
         except Exception as error:
             problems[name] = describe(error)
     usable = [name for name in variants if name not in problems]

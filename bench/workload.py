@@ -25,6 +25,11 @@ class Batch:
     experts: torch.Tensor  # [T, k]
     weights: torch.Tensor  # [T, k]
 
+    @property
+    def mean_rows(self) -> float:
+        """The rows that an expert has on average."""
+        return float(self.experts.numel() / self.logits.shape[1])
+
     def count_rows(self) -> torch.Tensor:
         """The number of rows of each expert."""
         return torch.bincount(self.experts.flatten(), minlength=self.logits.shape[1])

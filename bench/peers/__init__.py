@@ -28,6 +28,9 @@ _CLASSES = {
     "vllm": ("fused_moe", "FusedMoe"),
     "triton_kernels": ("matmul_ogs", "MatmulOgs"),
     "grouped_mm": ("grouped_mm", "GroupedMm"),
+    "deep_gemm": ("deep_gemm", "DeepGemm"),
+    "humming": ("humming", "Humming"),
+    "flashinfer": ("flashinfer", "FlashInfer"),
     "transformers": ("sparse_block", "SparseBlock"),
 }
 

@@ -54,16 +54,11 @@ def _cut_into_blocks(batch: Batch, size: int, sorts: bool) -> _Blocks:
     if not sorts:
         total = torch.tensor([num_rows * size], dtype=torch.int32, device=device)
         return _Blocks(None, experts.int(), total)
-    order, counts = batch.sort_rows(), batch.count_rows()
-    padding = -counts % size
-    padding_before = padding.cumsum(0) - padding
-    places = torch.arange(num_rows, device=device) + padding_before[experts[order]]
-    num_blocks = min(num_rows, triton.cdiv(num_rows + len(counts) * (size - 1), size))
-    rows = torch.full((num_blocks * size,), num_rows, device=device)
-    rows[places] = order
-    owners = torch.full((num_blocks,), -1, device=device)
-    owners[places // size] = experts[order]
-    return _Blocks(rows.int(), owners.int(), (counts + padding).sum().int().reshape(1))
+    by, pad = glue.sort_into_blocks(batch, size), torch.nn.functional.pad
+    num_blocks = min(num_rows, triton.cdiv(num_rows + len(by.counts) * (size - 1), size))
+    spare = num_blocks - len(by.block_experts)
+    rows = pad(by.slots, (0, spare * size), value=num_rows)
+    return _Blocks(rows, pad(by.block_experts, (0, spare), value=-1), rows.new_tensor([by.size]))
 
 
 def _make_gemm(

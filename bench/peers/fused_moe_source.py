@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from bench.fetch import FOLDER
+from bench.fetch import VLLM
 from bench.suites import Shape
 
 _FUNCTIONS = {
@@ -38,11 +38,11 @@ def load() -> SimpleNamespace:
         "current_platform": _HOPPER,
     }
     for file, names in _FUNCTIONS.items():
-        module = ast.parse((FOLDER / file).read_bytes())
+        module = ast.parse((VLLM.folder / file).read_bytes())
         module.body = [
             node for node in module.body if isinstance(node, ast.FunctionDef) and node.name in names
         ]
-        exec(compile(module, FOLDER / file, "exec"), scope)
+        exec(compile(module, VLLM.folder / file, "exec"), scope)
     # Triton would compile again for token counts of another divisibility, to no gain.
     scope["fused_moe_kernel"] = triton.jit(
         scope["fused_moe_kernel"].fn, do_not_specialize=["EM", "num_valid_tokens"]
@@ -55,7 +55,7 @@ def find_own_configs(shape: Shape, tokens: int, block: list[int] | None) -> list
     dtype = "fp8_w8a8" if block else None
     wanted = f"dtype={dtype},block_shape=[{block[0]},{block[1]}]" if block else ""
     configs = []
-    for path in sorted(FOLDER.glob(f"configs/E={shape.experts},N={shape.width},*.json")):
+    for path in sorted(VLLM.folder.glob(f"configs/E={shape.experts},N={shape.width},*.json")):
         # What follows the sizes and the device.
         if ",".join(path.stem.split(",")[3:]) != wanted:
             continue

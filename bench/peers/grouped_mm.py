@@ -15,10 +15,10 @@ class GroupedMm:
     def make_stages(self, batches: list[Batch]) -> Stages:
         top_k = self._workload.shape.top_k
         gate_up, down = self._workload.gate_up.values.mT, self._workload.down.values.mT
-        orders = [batch.sort_rows() for batch in batches]
-        sources = [(order // top_k).int() for order in orders]
-        places = [order.argsort().int() for order in orders]
-        ends = [batch.count_rows().cumsum(0).int() for batch in batches]
+        orders = [glue.sort_into_blocks(batch, 1) for batch in batches]
+        sources = [order.slots // top_k for order in orders]
+        places = [order.places for order in orders]
+        ends = [order.starts[1:].clone() for order in orders]
 
         def run(forward: int, tokens: torch.Tensor) -> torch.Tensor:
             rows = glue.sum_rows(tokens, 1, sources[forward])

@@ -1,14 +1,12 @@
 """`matmul_ogs` of OpenAI's triton_kernels, with fused gather and SwiGLU, and its own scatter."""
 
-import importlib
-import sys
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from bench.fetch import FOLDER
+from bench import fetch
 from bench.formats import BF16
 from bench.peers import Stages, glue
 from bench.weights import Weights
@@ -42,9 +40,7 @@ class _Variant(NamedTuple):
 
 @cache
 def _load(module: str) -> Any:
-    if str(FOLDER) not in sys.path:
-        sys.path.insert(0, str(FOLDER))
-    return importlib.import_module(f"triton_kernels.{module}")
+    return fetch.VLLM.load(f"triton_kernels.{module}")
 
 
 def _convert_routing(batch: Batch) -> _Routed:

@@ -31,7 +31,7 @@ def make_run(tokens, us, forced=None, passed=True):
 def make_results(outcomes_by_tokens, format="bf16"):
     """One suite of one shape."""
     kind = {"format": format, "routing": "uniform"}
-    cell = {"shape": "tiny", **kind, "active_experts": 2, "floor_us": 5.0}
+    cell = {"shape": "tiny", **kind, "active_experts": 2, "floor_us": 5.0, "turns": 1}
     names = (name for outcomes in outcomes_by_tokens.values() for name in outcomes)
     counts = list(outcomes_by_tokens)
     return {
@@ -72,3 +72,8 @@ def make_comparison():
             128: {"ours": ok(400)},
         }
     )
+
+
+def name_wanted(patterns):
+    """For each of a wheel's patterns, its prefix and a name that matches."""
+    return [(prefix, rest.replace("[12]", "1").replace("*", "a")) for prefix, rest in patterns]

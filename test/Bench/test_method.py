@@ -48,6 +48,20 @@ def test_floor_is_memory_or_arithmetic(format, memory_us, arithmetic_us):
     assert round(method.find_floor_us(job, 8192, 8, 3090, 790)) == arithmetic_us
 
 
+@pytest.mark.parametrize(
+    ("device", "format", "tokens", "turns"),
+    [
+        ("cuda", BF16, 512, 1),
+        ("cuda", BF16, 8192, 3),
+        ("cuda", MXFP4, 512, 3),
+        ("cpu", BF16, 8192, 1),
+    ],
+)
+def test_only_arithmetic_on_a_gpu_takes_turns(device, format, tokens, turns):
+    job = Job(SHAPES["mixtral-8x7b"], "uniform", (tokens,), device, format)
+    assert method.count_turns(job, tokens, 8, 3090, 790) == turns
+
+
 @pytest.mark.parametrize(("format", "scale_bytes"), [(FP8, 4 * 3 * 16 * 6), (INT8, 2 * 3584)])
 def test_scales_count_as_bytes(format, scale_bytes):
     assert method.count_expert_bytes(SHAPES["qwen3-30b"], format) == 3 * 2048 * 768 + scale_bytes

@@ -20,12 +20,24 @@ def bench(*arguments):
 def test_default_is_the_grid_with_everyone():
     run = options.parse([])
     assert [(len(suite.shapes), len(suite.tokens)) for suite in run.suites] == [(5, 5)]
-    assert run.contenders == ["ours", "vllm", "triton_kernels", "grouped_mm"]
+    assert run.contenders == [
+        "ours",
+        "vllm",
+        "triton_kernels",
+        "grouped_mm",
+        "deep_gemm",
+        "flashinfer",
+    ]
 
 
 @pytest.mark.parametrize(
     ("suites", "peers"),
-    [("fp8 int8", ["vllm"]), ("mxfp4 fp8", ["vllm", "triton_kernels"]), ("int8 w4a16", [])],
+    [
+        ("fp8 int8", ["vllm", "deep_gemm", "humming"]),
+        ("mxfp4", ["triton_kernels", "humming"]),
+        ("int8 w4a16", ["humming"]),
+        ("int8", []),
+    ],
 )
 def test_peers_are_those_of_the_formats(suites, peers):
     run = options.parse([f"--suite={name}" for name in suites.split()])
@@ -92,6 +104,7 @@ def test_results_without_formats_are_bf16(tmp_path):
     saved = make_comparison()
     for entry in saved["suites"] + saved["cells"]:
         del entry["format"]
+        entry.pop("turns", None)
     results.save(saved, tmp_path / "run.json")
     assert results.load(tmp_path / "run.json") == make_comparison()
 

@@ -8,18 +8,14 @@ import pty
 import re
 import struct
 import subprocess
-import sys
 import termios
 import zipfile
-from unittest.mock import Mock
 
 import pytest
 
-import bench
 from bench import fetch, options, plans, sweep
 from bench.progress import Progress
-from bench.suites import SUITES
-from samples import make_run, ok, write_moe_run
+from samples import make_run, name_wanted, write_moe_run
 
 
 def watch_terminal(work, columns=200):
@@ -78,37 +74,22 @@ def test_plans(tmp_path, capsys, monkeypatch):
 def test_fetch(tmp_path, capsys, monkeypatch):
     def download(command, check):
         folder = command[command.index("--dest") + 1]
-        with zipfile.ZipFile(os.path.join(folder, "vllm.whl"), "w") as wheel:
-            for prefix, pattern in fetch._WANTED:
-                wheel.writestr(prefix + pattern.replace("[12]", "1").replace("*", "a"), "")
+        [wheel] = (one for one in fetch.WHEELS if f"{one.project}=={one.version}" in command)
+        with zipfile.ZipFile(os.path.join(folder, "a.whl"), "w") as file:
+            for patterns in wheel.wanted.values():
+                for prefix, name in name_wanted(patterns):
+                    file.writestr(prefix + name, "")
         return subprocess.CompletedProcess(command, 0)
 
     monkeypatch.setattr(subprocess, "run", download)
-    monkeypatch.setattr(fetch, "FOLDER", tmp_path / "peers")
-    check_steps(fetch.fetch, 2, capsys)
+    monkeypatch.setattr(fetch, "ROOT", tmp_path / "peers")
+    check_steps(fetch.fetch, 4, capsys)
 
 
-@pytest.fixture
-def runner(monkeypatch):
-    """bench.runner, with stand-ins for all that needs torch or a GPU."""
-    [shape], counts = SUITES["smoke"].shapes, SUITES["smoke"].tokens
-    kind = {"shape": shape.name, "format": "bf16", "routing": "uniform"}
-    cells = [{**kind, "tokens": count, "contenders": {}} for count in counts]
-    modules = {
-        "survey": Mock(survey=lambda run, jobs: {"device": "A GPU", "cells": cells}),
-        "ours": Mock(measure=lambda _, jobs: [dict.fromkeys(j.tokens, ok(1)) for j in jobs]),
-        "tuning": Mock(measure=lambda name, cells: [ok(2) for _ in cells]),
-        "precompile": Mock(precompile=lambda names, jobs: ["compiling", "compiled"]),
-    }
-    for name, module in modules.items():
-        monkeypatch.setitem(sys.modules, f"bench.{name}", module)
-    from bench import runner
-
-    yield runner
-    del sys.modules["bench.runner"], bench.runner
-
-
-@pytest.mark.parametrize(("contenders", "total"), [("ours", 2), ("vllm", 5), ("ours,vllm", 6)])
+@pytest.mark.parametrize(
+    ("contenders", "total"),
+    [("ours", 2), ("vllm", 5), ("ours,vllm", 6), ("deep_gemm", 3), ("flashinfer", 1)],
+)
 def test_run(runner, tmp_path, capsys, contenders, total):
     run = options.parse(["--suite=smoke", f"--contenders={contenders}", f"--json={tmp_path}/a"])
     check_steps(lambda: runner.measure(run), total, capsys)
