@@ -54,7 +54,8 @@ def measure(moe_run: Path, path: Path) -> list[Cell]:
     for name, parallel, dispatcher in plans:
         subject = f"{name}, {parallel}, {dispatcher}"
         options = ["--ranks", str(_RANKS), "--parallel", parallel, "--dispatcher", dispatcher]
-        options += ["--tokens", _TOKENS, "--solo", "--bench", "--quick"]
+        # The forecasts are for plain weights.
+        options += ["--tokens", _TOKENS, "--solo", "--bench", "--quick", "--compression", "never"]
         with progress.step(subject):
             report = report_on_config(moe_run, _MODELS[name], options, subject)
         sharding = "ep={ep}, tp={tp}".format(**report["sharding"])

@@ -65,6 +65,12 @@ def _describe(workload: Workload) -> tuple[Tensors, moe_mlir.ExpertsConfig]:
     return tensors, replace(config, format=format)
 
 
+def _compile_packed(tensors: Tensors, config: moe_mlir.ExpertsConfig) -> moe_mlir.Experts:
+    """With as many bytes to read as in place."""
+    options = moe_mlir.Options(compression="never")
+    return moe_mlir.Experts(tensors, replace(config, packed=True), options=options)
+
+
 def _run_forwards(
     experts: moe_mlir.Experts, tensors: Tensors, batches: list[Batch]
 ) -> torch.Tensor:
@@ -98,7 +104,7 @@ def _measure_job(job: Job, is_transposed: bool) -> Iterator[Cell]:
     tensors, config = _describe(workload)
     if is_transposed:
         tensors |= {name: tensors[name].mT.contiguous().mT for name in ("gate_up", "down")}
-    packing = moe_mlir.Experts(tensors, replace(config, packed=True))
+    packing = _compile_packed(tensors, config)
     rivals = [
         (moe_mlir.Experts(tensors, config), tensors),
         (packing, {"packed": packing.pack(tensors)}),
@@ -134,7 +140,7 @@ def _measure_packing(job: Job, count: int) -> Packing:
     tensors, config = _describe(Workload(job))
     layers = [{name: tensor.clone() for name, tensor in tensors.items()} for _ in range(count)]
     start = _read_clock(job.device)
-    experts = moe_mlir.Experts(tensors, replace(config, packed=True))
+    experts = _compile_packed(tensors, config)
     compile_seconds = _read_clock(job.device) - start
     find_peak = _watch_memory(job.device)
     start = _read_clock(job.device)

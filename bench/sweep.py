@@ -103,7 +103,7 @@ def measure(moe_run: Path, suite: Suite, path: Path) -> list[Cell]:
     for shape in suite.shapes:
         for counts, schedules in calls:
             subject = f"{shape.name}, T = {counts}"
-            options = ["--bench", "--quick", "--tokens", counts]
+            options = ["--bench", "--quick", "--tokens", counts, "--compression", "never"]
             options += [f"--schedule={schedule}" for schedule in schedules]
             with progress.step(subject):
                 report = report_on_config(moe_run, shape.config(), options, subject)

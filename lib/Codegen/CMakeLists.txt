@@ -30,6 +30,7 @@ moe_add_library(MoeCodegen SOURCES
   Gemm/Scales.cpp
   Gemm/Schedules.cpp
   Gemm/SpareBlocks.cpp
+  Gemm/Terms.cpp
   Gemm/TileScheduler.cpp
   Gemm/Transposed.cpp
   Gpu/GpuBuilder.cpp

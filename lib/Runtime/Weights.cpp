@@ -150,8 +150,12 @@ Result<Weights> Weights::load(const Manifest &manifest, int rank,
   }
   weights.start =
       static_cast<std::byte *>(given ? given : weights.memory.get());
-  if (Parts parts(weights.recipes); parts.escapeBytes)
+  if (Parts parts(weights.recipes); parts.escapeBytes) {
     weights.escapes.start = weights.start + parts.fixedBytes;
+    // A program may store all of the memory, which must not keep what it held
+    // before.
+    MOE_TRY(device.fill(weights.start, 0, bytes));
+  }
   for (size_t offset : getWeightOffsets(weights.recipes)) {
     const WeightRecipe &recipe = weights.recipes[weights.pointers.size()];
     void *into = weights.pointers.emplace_back(weights.start + offset);

@@ -34,8 +34,9 @@ def _find_runner_for(weights: Tensor, key: str) -> Runner:
     runner = find_runner(key)
     is_whole = weights.nbytes in runner.weight_sizes and weights.is_contiguous()
     if weights.device != runner.device or not is_whole:
+        sizes = " or ".join(map(str, sorted(runner.weight_sizes)))
         raise ValueError(
-            f"expected {' or '.join(map(str, runner.weight_sizes))} bytes of packed weights on {runner.device}, "
+            f"expected {sizes} bytes of packed weights on {runner.device}, "
             f"found {weights.nbytes} on {weights.device}"
         )
     return runner

@@ -39,7 +39,9 @@ def move(tensor, device):
 def run_in_torch(device, case, batches, compression="auto"):
     tensors = {name: move(tensor, device) for name, tensor in case.tensors.items()}
     most = max(len(inputs[0]) for inputs in batches)
-    experts = Experts(tensors, case.config, options=Options(chunk_tokens=most, compression=compression))
+    experts = Experts(
+        tensors, case.config, options=Options(chunk_tokens=most, compression=compression)
+    )
     results = Results([])
     if case.config.packed:
         packed = experts.pack(tensors)

@@ -1,9 +1,13 @@
 """The C library in a program's own CUDA contexts, and with its own kind of NCCL."""
 
+import sys
+from pathlib import Path
+
 import pytest
 
-from harness import FIXTURES
-from programs import run_ranks
+from bf16_weights import draw_gaussian, draw_with_outliers, write_model
+from harness import FIXTURES, Shape
+from programs import run, run_ranks
 from test_c_programs import target  # noqa: F401
 
 # ruff: noqa: F811
@@ -75,3 +79,14 @@ def test_own_communicator_need_not_block(run_two_ranks):
 def test_without_peer_access(run_two_ranks, check):
     """The driver refuses only one of the ranks."""
     run_two_ranks("all_gather", "low-latency", check, MOE_SIMULATOR_PEER_ACCESS="some")
+
+
+@pytest.mark.parametrize(
+    "target", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+def test_compressed_weights_need_only_the_bytes_that_they_use(target, emit, tmp_path):
+    draws = [draw_with_outliers, draw_gaussian] * 4
+    model = write_model(tmp_path / "model", draws, Shape(256, 64, 8, 2))
+    module = emit(model, *target[1], "--tokens=5", "--compression=always")
+    script = Path(__file__).parent / "Inputs/compressed.py"
+    run(sys.executable, script, module, model, env=target[0])

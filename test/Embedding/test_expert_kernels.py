@@ -129,6 +129,14 @@ def test_compressed_weights_unpack_to_every_bit_pattern(run):
         assert torch.equal(get_bits(results.unpacked[name]), get_bits(case.tensors[name]))
 
 
+@pytest.mark.parametrize("packed", [False, True], ids=["in-place", "packed"])
+@pytest.mark.parametrize("arrange", [None, transposed], ids=["plain", "transposed"])
+def test_experts_of_f32_take_tokens_of_bf16(run, arrange, packed):
+    case = Case((3, 200, 88), arrange=arrange, packed=packed)
+    case.tensors = {name: tensor.float() for name, tensor in case.tensors.items()}
+    check(run, case)
+
+
 @pytest.mark.parametrize("arrange", [None, transposed])
 def test_experts_without_a_gate(run, arrange):
     check(run, Case(is_gated=False, activation="relu2", arrange=arrange, has_biases=True), (2,))
@@ -209,7 +217,7 @@ def test_ids_beyond_32_bits_are_no_experts(run, has_map):
     case.check(run(case, [(x, ids, weights)]).outputs[0], (x, ids, weights))
 
 
-@pytest.mark.parametrize("source", ["logits", "bf16-logits", "router"])
+@pytest.mark.parametrize("source", ["logits", "bf16-logits", "router", "f32-router"])
 @pytest.mark.parametrize(
     "routing",
     [
@@ -225,8 +233,9 @@ def test_routing_over_all_ranks_experts(run, routing, source):
     case.tensors["expert_map"] = (torch.randperm(16, dtype=torch.int32) - 8).clamp(min=-1)
     if routing.groups:
         case.tensors["correction"] = torch.randn(16) / 10
-    if source == "router":
-        case.tensors["router"] = (torch.randn(16, 72) / 8).bfloat16()
+    if source.endswith("router"):
+        router = torch.randn(16, 72) / 8
+        case.tensors["router"] = router if source == "f32-router" else router.bfloat16()
         case.tensors["router_bias"] = torch.randn(16).bfloat16()
     check(run, case)
 

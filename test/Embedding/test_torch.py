@@ -169,6 +169,16 @@ def test_layer_made_in_inference_mode_serves_outside_it():
     check(layer(get_tokens("cpu").requires_grad_()))
 
 
+def test_layer_frees_the_memory_that_its_weights_leave(device, monkeypatch):
+    """As compressed weights do, which a layer this small would not have."""
+    first = load(device)
+    monkeypatch.setattr(first._runner.instance, "weight_bytes", 4 * first.weight_bytes)
+    layer, tokens = load(device), get_tokens(device)
+    assert first.weight_bytes <= layer.weight_bytes < 1.05 * first.weight_bytes
+    check(layer(tokens))
+    check(torch.ops.moe_mlir.forward.usual(tokens, layer._weights, layer._key))
+
+
 def test_wrong_tensors_are_refused(device):
     layer, tokens = load(device), get_tokens(device)
     with pytest.raises(TypeError, match="to hold bfloat16, found float32"):

@@ -1,4 +1,4 @@
-"""--quantize passes --check on a trained model's own activations, which have outliers."""
+"""--quantize and compression on a trained model, whose weights and activations have outliers."""
 
 import numpy as np
 import pytest
@@ -54,3 +54,17 @@ def test_every_layer_passes(moe_run, tmp_path, prompts, name):
     for check in checks:
         assert max(check["error"], check["median_token_error"]) <= check["limit"]
         assert check["worst_token_error"] <= check["token_limit"]
+
+
+def test_every_layer_compresses_and_keeps_its_bits(moe_run, tmp_path, prompts):
+    folder, shares = snapshot_download(TRAINED), []
+    for layer, tokens in enumerate(prompts[0]):
+        args = [folder, "--layer", layer, *write_input(tmp_path, tokens[:4])]
+        args += ["--target", "sm_90a", "--emulate", "--batch-invariant"]
+        plain = [*args, "--compression", "never"]
+        assert moe_run.output(*args).tobytes() == moe_run.output(*plain).tobytes()
+        sizes = [moe_run.report(*own)["used_weight_bytes"] for own in (args, plain)]
+        shares.append(sizes[0] / sizes[1])
+    print(f"from {min(shares):.4f} to {max(shares):.4f}")
+    assert len(shares) == 24
+    assert max(shares) <= 0.79

@@ -5,8 +5,8 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
+from bf16_weights import draw_gaussian, draw_scattered, draw_with_outliers, write_model
 from harness import GRID, Shape, write_layer
 from sharded import plan
 
@@ -24,37 +24,6 @@ SCHEDULES = [
 ]
 
 
-def draw_gaussian(random, shape):
-    return random.normal(0, 0.05, shape)
-
-
-def draw_scattered(random, shape):
-    """No group of these fits a table."""
-    return draw_gaussian(random, shape) * 4.0 ** -random.integers(0, 40, shape)
-
-
-def draw_with_outliers(random, shape):
-    """As trained weights have them: dead rows and columns, zeros, and single large values."""
-    values = draw_gaussian(random, shape)
-    values[::29] *= 1e-28
-    values[:, ::101] *= 1e-20
-    return values * random.choice([1, 0, 1e-38, 100], shape, p=[0.97, 0.02, 0.005, 0.005])
-
-
-def write_model(folder, draw, shape=SHAPE):
-    """`draw` may be a list, with a function for each expert."""
-    random = np.random.default_rng(0)
-    draws = draw if isinstance(draw, list) else [draw] * shape.experts
-    tensors = {}
-    for name, sizes in shape.tensor_shapes().items():
-        own = draws[int(name.split(".")[-3])] if "experts" in name else draw_gaussian
-        tensors[name] = own(random, sizes).astype(ml_dtypes.bfloat16)
-    folder.mkdir(exist_ok=True)
-    save_file(tensors, folder / "model.safetensors")
-    shape.write_config(folder)
-    return folder
-
-
 def is_compressed(moe_run, *args):
     """By GEMM."""
     text = moe_run(*args, "--target", "sm_90a", "--emit", "tile").stdout
@@ -66,7 +35,7 @@ def is_compressed(moe_run, *args):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_output_has_the_bits_of_plain_weights(run, tmp_path, schedule):
     draws = [draw_gaussian, draw_with_outliers, draw_scattered, draw_with_outliers]
-    args = [write_model(tmp_path / "model", draws), "--tokens", 75, "--schedule", schedule]
+    args = [write_model(tmp_path / "model", draws, SHAPE), "--tokens", 75, "--schedule", schedule]
     compressed, plain = (run.output(*args, *rule) for rule in (ALWAYS, NEVER))
     assert np.abs(plain.astype(np.float32)).min(axis=1).max() > 0
     np.testing.assert_array_equal(compressed.view(np.uint16), plain.view(np.uint16))
@@ -76,7 +45,7 @@ def test_output_has_the_bits_of_plain_weights(run, tmp_path, schedule):
 @pytest.mark.parametrize("backend", HOPPER)
 @pytest.mark.parametrize("order", ["sorted", "shuffled"])
 def test_every_finite_value_comes_back(run, tmp_path, order):
-    """One-hot tokens read the weights out. Sorted values fit the tables, and shuffled ones escape."""
+    """One-hot tokens read the weights out. Sorted values fit the tables; shuffled ones escape."""
     bits = np.arange(1 << 16, dtype=np.uint16)
     bits[bits & 0x7F80 == 0x7F80] = 0
     if order == "shuffled":
@@ -128,7 +97,7 @@ def test_sharded_layers_have_the_bits_of_plain_weights(run, tmp_path, sharding):
 @pytest.mark.parametrize("backend", HOPPER)
 def test_experts_move_whatever_room_their_escapes_take(run, tmp_path):
     """Changing one slot adds records. Some changes later there is no room, and all start anew."""
-    model = write_model(tmp_path / "model", [draw_scattered] + 3 * [draw_with_outliers])
+    model = write_model(tmp_path / "model", [draw_scattered] + 3 * [draw_with_outliers], SHAPE)
     options = []
     for index, last in enumerate([1, 0, 2, 0, 3, 0, -1, 0, 1, 0]):
         path = tmp_path / f"{index}.json"

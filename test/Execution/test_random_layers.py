@@ -64,4 +64,5 @@ def test_random_layer(run, backend, tmp_path, seed):
         limit = None if dtype == "f32" else CONVERSIONS[name]
         # One token of a few values could by chance lose more than the limit.
         counts[0] *= 8
+    options += ["--compression", draw.choice(["always", "never"])]
     run.check(path, counts, *options, dtype=dtype, limit=limit)

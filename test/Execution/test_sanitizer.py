@@ -97,8 +97,9 @@ def test_chosen_schedules(sanitize, tmp_path, dtype):
 
 @both_tools
 @pytest.mark.usefixtures("hopper")
-def test_forced_schedules(sanitize, tmp_path):
-    options = [f"--schedule={schedule}" for schedule in SCHEDULES]
+@pytest.mark.parametrize("compression", ["always", "never"])
+def test_forced_schedules(sanitize, tmp_path, compression):
+    options = [f"--compression={compression}", *(f"--schedule={fields}" for fields in SCHEDULES)]
     sanitize(SHAPE.write_config(tmp_path), "--tokens", "1,420", "--check", *options)
 
 

@@ -78,14 +78,14 @@ def assemble(moe_run, cuda_tool, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"),
-    [(name, "bf16") for name in GRID]
-    + [(name, dtype) for name in ("qwen3-30b", "gpt-oss-20b") for dtype in ("f16", "f32")],
+    ("name", "dtype", "compression"),
+    [(name, "bf16", compression) for name in GRID for compression in ("auto", "never")]
+    + [(name, dtype, "auto") for name in ("qwen3-30b", "gpt-oss-20b") for dtype in ("f16", "f32")],
 )
-def test_chosen_schedules_assemble(assemble, name, dtype):
-    """Every variant in bf16. f16 gets the same schedules, so a few of them stand for the rest."""
+def test_chosen_schedules_assemble(assemble, name, dtype, compression):
+    """Every variant in bf16. f16 gets its plain schedules, so a few of them stand for the rest."""
     variants = [] if dtype == "bf16" else ["--tokens", "1,128,8192"]
-    ptx, _ = assemble(GRID[name], "--dtype", dtype, *variants)
+    ptx, _ = assemble(GRID[name], "--dtype", dtype, "--compression", compression, *variants)
     operand_types = set(re.findall(r"wgmma\.mma_async\S*\.f32\.(\w+)\.", ptx))
     assert operand_types == (set() if dtype == "f32" else {dtype})
 
@@ -128,7 +128,7 @@ def test_cuda_12_keeps_products_asynchronous(assemble, cuda_12_ptxas, name):
 def test_forced_schedule_assembles(assemble, schedule):
     """The schedule hardly touches the other kernels, which the chosen schedules' test has."""
     forced = "gate_up|down|router" if "router." in schedule else "gate_up|down"
-    options = ["--schedule", schedule, "--tokens", "1,16,1024"]
+    options = ["--schedule", schedule, "--tokens", "1,16,1024", "--compression", "never"]
     ptx, _ = assemble(GRID["gpt-oss-20b"], *options, only=forced)
     rows = get_rows(schedule) // (2 if " cluster_size=2" in schedule else 1)
     assert str(rows) in re.findall(r"wgmma\.mma_async\S*\.m64n(\d+)k16", ptx)
@@ -155,7 +155,7 @@ def test_forced_schedule_is_correct(request, run, backend, tmp_path, schedule):
     config = Shape(584, 328, 3, 2).write_config(tmp_path)
     # An expert gets two thirds of the tokens: over two tiles of rows, or over one of the largest.
     most = 420 if backend == "cuda" else min(max(70, 4 * get_rows(schedule)), 420)
-    report = run.check(config, [1, 41, most], "--schedule", schedule)
+    report = run.check(config, [1, 41, most], "--schedule", schedule, "--compression", "never")
     for batch in report["runs"]:
         assert [kernel["unit"] for kernel in batch["kernels"]].count("wgmma") >= 2
 

@@ -144,7 +144,7 @@ def test_grid(cuda, tmp_path, name):
     for cell in report["runs"]:
         units = [kernel["unit"] for kernel in cell["kernels"]]
         # The router's product alone would make one.
-        assert units.count("wgmma") >= 2, cell
+        assert units.count("wgmma") + units.count("mma") >= 2, cell
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.grid])])

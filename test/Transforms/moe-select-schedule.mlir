@@ -47,10 +47,19 @@
 // SM90:     moe.target = #moe.target<arch = sm_90a, processors = 100>
 // SM90:     moe.max_tokens = 1 :
 // SM90:     moe.max_tokens = 3 :
+// SM90:       [@router] schedule(#gemm.sm90<wgmma,
 // SM90:       %[[PLAN:.+]] = moe.sort {{.*}}:
-// SM90:       [@gate, @up] by %[[PLAN]] schedule(#gemm.sm90<wgmma,
-// SM90:       [@down] by %[[PLAN]] schedule(#gemm.sm90<wgmma,
+// SM90:       [@gate, @up] by %[[PLAN]] compressed schedule(#gemm.sm90<mma,
+// SM90:       [@down] by %[[PLAN]] {{(compressed )?}}schedule(#gemm.sm90<
 // SM90-NOT: func.func
+
+// Every variant of a GEMM is compressed, or none.
+// RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a max-tokens=4 compression=always" \
+// RUN:   | FileCheck %s --check-prefix=ALWAYS
+// ALWAYS-COUNT-9: moe.fused_gemm {{.*}} compressed schedule
+// RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a max-tokens=4 compression=never" \
+// RUN:   | FileCheck %s --check-prefix=NEVER --implicit-check-not=compressed
+// NEVER-COUNT-9: moe.fused_gemm {{.*}} schedule(#gemm.sm90<wgmma,
 
 // RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a token-counts=1 max-tokens=500" \
 // RUN:   | FileCheck %s --check-prefix=COUNTS --implicit-check-not=func.func
@@ -114,7 +123,7 @@
 // Any rows that end in a sum can be discarded, or left alone.
 // RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a token-counts=1 max-tokens=1024 \
 // RUN:   force='gate_up.discard=1 down.discard=0'" | FileCheck %s --check-prefix=DISCARD --implicit-check-not=discard
-// DISCARD-COUNT-2: [@gate, @up] {{.*}} discard = 1>
+// DISCARD-COUNT-2: [@gate, @up] {{.*}} discard = 1{{[,>]}}
 
 // The smallest and the largest batch cut the router's sum at the same places.
 // RUN: moe-opt %{layer} --moe-select-schedule="target=sm_90a batch-invariant token-counts=1 max-tokens=8192" \

@@ -26,6 +26,8 @@ static std::string findObstacleInPlace(const MmaTypes &types) {
   if (types.dequantises() || (types.format && types.isTransposed()))
     return "expected weights of 8 bits in place to meet rows of 8 bits, and "
            "not to be transposed";
+  if (types.hasTerms() && types.isTransposed())
+    return "expected weights of f32 in place not to be transposed";
   const int64_t chunk = 8 * kChunkBytes / types.getWeightBits();
   bool isAligned =
       offset % chunk == 0 &&
@@ -82,6 +84,8 @@ bool MmaTypes::dequantises() const {
 }
 
 int64_t MmaTypes::getPromotionDepth() const {
+  if (hasTerms())
+    return getWeightSliceDepth();
   if (!isQuantisedType(rowType) ||
       (rowType.isInteger() && !hasScales() && !inputGroup))
     return 0;
@@ -102,6 +106,6 @@ moert::WeightLayout MmaTypes::getLayout() const {
   bool sharesScales = hasScales() && !inPlace &&
                       format->scales == moert::ScaleType::F32 &&
                       format->rows % rows == 0;
-  return {kPanelRows,     getSliceDepth(),         kInterleave,
+  return {kPanelRows,     getWeightSliceDepth(),   kInterleave,
           /*fragment=*/0, sharesScales ? rows : 1, isCompressed};
 }

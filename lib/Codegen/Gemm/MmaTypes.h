@@ -11,6 +11,9 @@ namespace mlir::moe {
 /// of the swizzle.
 constexpr int64_t kSliceBytes = 128;
 
+/// The values of bf16 that add up to one of f32.
+constexpr int64_t kNumTerms = 3;
+
 /// What follows for MMA instructions from a GEMM's operand types.
 struct MmaTypes : OperandTypes {
   explicit MmaTypes(const OperandTypes &types) : OperandTypes(types) {}
@@ -20,20 +23,29 @@ struct MmaTypes : OperandTypes {
   std::string findObstacle(int64_t depth) const;
 
   int64_t getWeightBits() const {
-    return format ? format->getCodec().bits : 8 * getRowBytes();
+    return format ? format->getCodec().bits
+                  : weightType.getIntOrFloatBitWidth();
   }
   /// What a panel's values take in a stage, for `depth` values of K.
   int64_t getPanelBytes(int64_t depth) const;
   /// Whether the weights are dequantised to the rows' type in registers. If
   /// not, they are multiplied as they are.
   bool dequantises() const;
+  /// Whether they are of f32, and meet rows of bf16 as `kNumTerms` terms.
+  bool hasTerms() const {
+    return !format && weightType.isF32() && rowType.isBF16();
+  }
   /// Whether they are read in place, and N runs along memory in place of K.
   bool isTransposed() const;
   /// Whether they are also stored as pairs of both projections.
   bool isTransposedInPairs() const;
   /// Whether they reach the MMAs through registers.
   bool passesRegisters() const {
-    return dequantises() || isTransposed() || isCompressed;
+    return dequantises() || isTransposed() || isCompressed || hasTerms();
+  }
+  /// Whether mma.sync can take them from there.
+  bool suitsMmaSync() const {
+    return getFragment() == 2 && !getPromotionDepth();
   }
   /// The values in one such register.
   int64_t getFragment() const {
@@ -41,11 +53,16 @@ struct MmaTypes : OperandTypes {
   }
   /// The extent of K that tensor cores sum before the result is scaled and
   /// added in f32; 0 if they sum all. Their sums of e4m3 keep only about 14
-  /// bits.
+  /// bits, and all their sums are truncated.
   int64_t getPromotionDepth() const;
   /// The extent of K in a slice.
   int64_t getSliceDepth() const { return kSliceBytes / getRowBytes(); }
-  /// The same for all schedules, so that they share one copy of the weights.
+  /// The same for weights that are neither quantised to 4 bits nor compressed.
+  int64_t getWeightSliceDepth() const {
+    return 8 * kSliceBytes / getWeightBits();
+  }
+  /// It is the same for all schedules, so that they share one copy of the
+  /// weights.
   moert::WeightLayout getLayout() const;
 };
 

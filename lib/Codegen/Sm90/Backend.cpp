@@ -37,7 +37,7 @@ static Space listShapes(const GemmProblem &problem, const FieldValues &forced) {
   });
   for (Schedule &s : space.schedules)
     s.usesMmaSync =
-        types.getFragment() == 2 && s.tileRows / getBlocks(s) <= kMaxMmaRows;
+        types.suitsMmaSync() && s.tileRows / getBlocks(s) <= kMaxMmaRows;
   space.vary(&Schedule::tileColumns, {64, 128, 256});
   space.varyBy(&Schedule::rowStep, [&](const Schedule &s) {
     return Space::Choices{
@@ -61,10 +61,10 @@ static int64_t chooseConsumerRegisters(const Schedule &schedule,
     return std::min<int64_t>(registers, 216);
   // The largest tiles would spill while they decompress, or in an epilogue that
   // quantises.
+  if (types.isCompressed)
+    return gathers ? 232 : 240;
   if (types.passesRegisters())
-    return types.isCompressed || (types.quantisesOutput && !types.hasScales())
-               ? 232
-               : registers;
+    return types.quantisesOutput && !types.hasScales() ? 232 : registers;
   // Producers of 8-bit rows can spare more, unless they gather many or with
   // scales.
   bool isBusy = gathers && (types.getPromotionDepth() || accumulators <= 176);
@@ -126,8 +126,9 @@ public:
   }
 
   bool supports(const GemmProblem &problem, TargetAttr target) const override {
-    return runsOn(target) && problem.hasAlikeOperands() &&
-           MmaTypes(problem.types).findObstacle(problem.depth).empty();
+    MmaTypes types(problem.types);
+    return runsOn(target) && (problem.hasAlikeOperands() || types.hasTerms()) &&
+           types.findObstacle(problem.depth).empty();
   }
 
   Candidates listCandidates(CostModel &model,

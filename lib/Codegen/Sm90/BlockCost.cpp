@@ -6,25 +6,31 @@ using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::sm90;
 
+/// What it takes to fill a register of weights, relative to dequantising them.
+/// Only the factor for act-order is fitted; the others follow from the numbers
+/// of instructions.
+static double getDecodingFactor(const MmaTypes &types) {
+  if (types.isTransposed())
+    return 0.3;
+  if (types.isCompressed)
+    return 0.7;
+  return types.format && types.format->isActOrder ? 5 : 1;
+}
+
 /// Adds what a consumer's threads do for a panel of a stage to the `cycles` of
 /// its MMAs: they dequantise its weights, and scale its partial sums.
 static double addThreadCycles(const Schedule &s, const MmaTypes &types,
                               const Workload &work, double cycles) {
   constexpr double kCyclesPerRegister = 10;
-  constexpr double kLookUpFactor = 5;
-  /// From the number of instructions; no sweep has fitted it.
-  constexpr double kTransposingFactor = 0.3;
-  constexpr double kDecompressingFactor = 0.7;
   constexpr double kHiddenShare = 0.65;
   constexpr double kPromotionCycles = 10;
   double width = work.expected.width;
   if (types.passesRegisters()) {
-    double registers = real(s.tileK) * work.rowBytes / 8;
-    double dequantisation = registers * kCyclesPerRegister *
-                            (types.isTransposed()       ? kTransposingFactor
-                             : types.isCompressed       ? kDecompressingFactor
-                             : types.format->isActOrder ? kLookUpFactor
-                                                        : 1);
+    double terms = types.hasTerms() ? kNumTerms : 1;
+    cycles *= terms;
+    double registers = terms * real(s.tileK) * work.rowBytes / 8;
+    double dequantisation =
+        registers * kCyclesPerRegister * getDecodingFactor(types);
     // A narrow wgmma takes 32 cycles, and an mma 2.5 more for each 8 rows.
     cycles = s.usesMmaSync
                  ? dequantisation + registers / 4 * width / 8 * 2.5

@@ -65,7 +65,7 @@ std::string Schedule::findViolation() const {
 std::string Schedule::findViolation(const MmaTypes &types) const {
   // A TMA box has at most 256 rows.
   int64_t slice = types.getSliceDepth();
-  int64_t deepest = types.format ? 512 : 256;
+  int64_t deepest = types.format ? 512 : types.hasTerms() ? 128 : 256;
   if (tileK % slice != 0 || tileK > deepest)
     return formatv("expected tile_k ({0}) to be a multiple of {1} up to {2}",
                    tileK, slice, deepest);
@@ -74,7 +74,7 @@ std::string Schedule::findViolation(const MmaTypes &types) const {
       return formatv("expected tile_k ({0}) to divide the group of a scale "
                      "({1}), or to be a multiple of it",
                      tileK, group);
-  if (usesMmaSync && types.getFragment() != 2)
+  if (usesMmaSync && !types.suitsMmaSync())
     return "expected weights that are dequantised to 16 bits, transposed or "
            "compressed";
   if (types.isTransposed() && types.numProjections == 2 &&
@@ -100,7 +100,7 @@ std::string Schedule::findViolation(const OperandTypes &operands,
                                     const moert::WeightLayout &layout,
                                     int64_t depth) const {
   MmaTypes types(operands);
-  if (!types.format && types.rowType != types.weightType)
+  if (!types.format && types.rowType != types.weightType && !types.hasTerms())
     return formatv("expected operands of one type, got {0} and {1}",
                    types.rowType, types.weightType);
   std::string violation = types.findObstacle(depth);
@@ -133,6 +133,8 @@ SmallVector<int64_t> Schedule::listWidths() const {
 static int64_t getDequantisationRegisters(const MmaTypes &types) {
   if (types.isTransposed() || types.isCompressed)
     return 32;
+  if (types.hasTerms())
+    return 64;
   if (!types.format || (!types.dequantises() && types.getPromotionDepth()))
     return 0;
   return types.format->isActOrder ? 128 : 32;

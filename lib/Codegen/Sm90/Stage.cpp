@@ -2,6 +2,7 @@
 
 #include "Codegen/Sm90/Stage.h"
 
+#include "Codegen/Gemm/Terms.h"
 #include "Codegen/Gemm/Transposed.h"
 #include "Codegen/Sm90/WeightCopies.h"
 
@@ -42,13 +43,18 @@ Vals Stage::loadWords(int64_t panel, int64_t block) {
                       before * kWarpgroupSize * kChunkBytes, b.getI32Type(), 4);
 }
 
-Vals Stage::getFragment(int64_t panel, int64_t depth) {
-  if (tile.types.isTransposed())
-    return loadTransposedFragment(b, tile, weightsAddress, firstPanel + panel,
-                                  depth);
+SmallVector<Vals> Stage::getFragments(int64_t panel, int64_t depth) {
+  const MmaTypes &types = tile.types;
+  if (types.hasTerms())
+    return loadTerms(b, blankBatch.weightsAddress,
+                     getSliceOffset(schedule, types, panel, depth),
+                     depth % types.getWeightSliceDepth());
+  if (types.isTransposed())
+    return {loadTransposedFragment(b, tile, weightsAddress, firstPanel + panel,
+                                   depth)};
   if (decompressor)
-    return decompressor->getFragment(panel, depth);
-  return dequantizer ? dequantizer->getFragment(panel, depth) : Vals();
+    return {decompressor->getFragment(panel, depth)};
+  return {dequantizer ? dequantizer->getFragment(panel, depth) : Vals()};
 }
 
 Accumulators::Batch Stage::makeBatch(llvm::iota_range<int64_t> panels,
@@ -58,7 +64,8 @@ Accumulators::Batch Stage::makeBatch(llvm::iota_range<int64_t> panels,
   for (int64_t k = begin; k < begin + depth;
        k += kStepBytes / tile.types.getRowBytes())
     for (int64_t panel : panels)
-      batch.steps.push_back({panel, k, getFragment(panel, k)});
+      for (const Vals &fragment : getFragments(panel, k))
+        batch.steps.push_back({panel, k, fragment});
   return batch;
 }
 

@@ -36,8 +36,9 @@ private:
   Accumulators::Batch makeBatch(llvm::iota_range<int64_t> panels, int64_t begin,
                                 int64_t depth);
   Vals loadWords(int64_t panel, int64_t block);
-  /// Empty if wgmma reads the weights from shared memory.
-  Vals getFragment(int64_t panel, int64_t depth);
+  /// One for each MMA at that depth. It is empty if wgmma reads the weights
+  /// from shared memory.
+  SmallVector<Vals> getFragments(int64_t panel, int64_t depth);
   void multiplyFromRegisters();
   void multiplyInWarps();
   void promote();

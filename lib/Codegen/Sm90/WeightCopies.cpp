@@ -18,13 +18,13 @@ static int64_t getLoadedPanels(const Schedule &schedule) {
 /// The lines of 128 bytes in a panel that has `depth` values of K.
 template <typename Number>
 static Number countPanelRows(const MmaTypes &types, Number depth) {
-  int64_t slice = types.getSliceDepth();
-  return depth / slice * (types.getPanelBytes(slice) / kSliceBytes);
+  int64_t block = std::min(types.getLayout().depth, types.getSliceDepth());
+  return depth / block * (types.getPanelBytes(block) / kSliceBytes);
 }
 
 int64_t sm90::getSliceOffset(const Schedule &schedule, const MmaTypes &types,
                              int64_t panel, int64_t depth) {
-  int64_t slice = types.getSliceDepth();
+  int64_t slice = types.getWeightSliceDepth();
   return kPanelSliceBytes *
          (types.inPlace
               ? depth / slice * (schedule.tileColumns / kPanelRows) + panel
@@ -103,7 +103,7 @@ static Value describeInPlace(OpBuilder &host, Value weights,
                      {shape[3], strides[3], schedule.tileK},
                      {shape[2] * together, 2, kRowValues}});
   }
-  Dimension depth{shape[3] * types.getRowBytes() / 2, 2, kRowValues};
+  Dimension depth{shape[3] * types.getWeightBits() / 16, 2, kRowValues};
   int64_t rows = getLoadedPanels(schedule) * kPanelRows;
   if (types.numProjections == 1)
     return describe(host, weights,
@@ -182,8 +182,9 @@ void sm90::startWeightCopies(GpuBuilder &b, Pipeline &pipeline,
   Val panel = tile.firstPanel + own;
   if (types.inPlace) {
     for (int64_t depth = 0; depth < schedule.tileK;
-         depth += types.getSliceDepth()) {
-      Val column = (k + depth) / (2 / types.getRowBytes());
+         depth += types.getWeightSliceDepth()) {
+      Val column = types.hasTerms() ? (k + depth) * 2
+                                    : (k + depth) / (2 / types.getRowBytes());
       copyValues(types.numProjections == 1
                      ? Vals{slot, panel * kPanelRows, column}
                      : Vals{slot, panel * (kPanelRows / 2 / kInterleave), zero,

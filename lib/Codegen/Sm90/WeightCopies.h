@@ -32,7 +32,7 @@ void startWeightCopies(GpuBuilder &b, Pipeline &pipeline, const GemmTile &tile,
                        ArrayRef<Val> tensorMaps, Val stage, Val k);
 
 /// Where a stage has a panel's slice that starts at `depth`, in bytes, unless
-/// the weights pass through registers.
+/// the weights are dequantised, transposed or compressed.
 int64_t getSliceOffset(const Schedule &schedule, const MmaTypes &types,
                        int64_t panel, int64_t depth);
 

@@ -30,12 +30,13 @@ void Accumulators::issue(const Batch &batch, Val accumulate,
   int64_t slice = types.getSliceDepth();
   ptx::WgmmaGroup group{types.rowType, batch.numRows, batch.weightsAddress,
                         batch.rowsAddress, accumulate};
+  llvm::SmallDenseSet<int64_t> started;
   for (const Step &step : batch.steps) {
     int64_t inSlice = step.depth % slice * types.getRowBytes();
 
     int64_t rowsBefore = step.depth / slice * schedule.getBlockRows();
     group.steps.push_back(
-        {getTarget(step.panel), step.depth == batch.steps[0].depth,
+        {getTarget(step.panel), started.insert(step.panel).second,
          getSliceOffset(schedule, types, step.panel, step.depth) + inSlice,
          rowsBefore * kSliceBytes + inSlice, step.fragment});
   }

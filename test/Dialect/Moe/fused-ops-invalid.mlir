@@ -169,3 +169,15 @@ moe.weight @a : tensor<4x4x4xf32> placed 2
 moe.weight @b : tensor<4x4x4xf32>
 // expected-error @below {{expected weights that are sharded alike}}
 moe.packed_weight @packed = [@a, @b] layout <rows = 4, depth = 4, interleave = 1>
+
+// -----
+
+moe.weight @w : tensor<64x64xf16>
+// expected-error @below {{expected compression only of bf16 that is not read in place}}
+moe.packed_weight @p = [@w] layout <rows = 64, depth = 64, interleave = 8, compressed = true>
+
+// -----
+
+moe.weight @w : tensor<64x64xbf16>
+// expected-error @below {{expected compressed blocks to be 64 by 64}}
+moe.packed_weight @p = [@w] layout <rows = 64, depth = 32, interleave = 8, compressed = true>

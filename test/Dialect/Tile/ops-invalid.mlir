@@ -815,3 +815,37 @@ func.func @too_few_rows_to_quantise(%n: i32, %x: memref<?x64xf16>, %w: memref<1x
   }
   return
 }
+
+// -----
+
+func.func @missing_escapes(%n: i32, %x: memref<?x64xbf16>, %w: memref<1x1x1x49x32xi32>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected escapes just for a compressed layout}}
+      tile.matmul %x[%i for %n], %w[%n, %n]
+          split %n layout <rows = 64, depth = 64, interleave = 8, compressed = true>
+          schedule(#gemm.sm90<mma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 64, stages = 2>)
+          : memref<?x64xbf16>, memref<1x1x1x49x32xi32> {
+      ^bb0(%row: i32, %p: vector<64xf32>):
+      }
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @plain_blocks(%n: i32, %x: memref<?x64xbf16>, %w: memref<1x1x1x64x64xbf16>, %e: memref<1x17x32xi32>) {
+  tile.kernel "k" {
+    tile.for_each %i < %n max 1 {
+      // expected-error @below {{expected the planes that moe-pack-weights gives a compressed layout}}
+      tile.matmul %x[%i for %n], %w[%n, %n] escapes %e : memref<1x17x32xi32>
+          split %n layout <rows = 64, depth = 64, interleave = 8, compressed = true>
+          schedule(#gemm.sm90<mma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 64, stages = 2>)
+          : memref<?x64xbf16>, memref<1x1x1x64x64xbf16> {
+      ^bb0(%row: i32, %p: vector<64xf32>):
+      }
+    }
+  }
+  return
+}
