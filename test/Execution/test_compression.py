@@ -20,6 +20,7 @@ SCHEDULES = [
     "tile_rows=32 tile_columns=128 tile_k=64 ping_pong=1 k_splits=2",
     "tile_rows=64 tile_columns=128 tile_k=128 consumers=1",
     "tile_rows=128 tile_columns=256 tile_k=64 cluster_size=2",
+    "tile_rows=160 tile_columns=256 tile_k=64",
     "tile_rows=256 tile_columns=128 tile_k=64",
 ]
 
