@@ -28,6 +28,7 @@ constexpr int64_t kGroupThreads = 8;
 constexpr int64_t kBlockGroups = kBlockThreads / kGroupThreads;
 /// A step is what a thread gives to one MMA.
 constexpr int64_t kThreadSteps = 4;
+constexpr int64_t kGroupSteps = kGroupThreads * kThreadSteps;
 constexpr int64_t kStepValues = 8;
 constexpr int64_t kTableEntries = 8;
 
@@ -35,7 +36,7 @@ constexpr int64_t kTableEntries = 8;
 /// of each group. It is stored as lines of the size of a record.
 constexpr int64_t kPartWords = kBlockThreads * kThreadSteps;
 constexpr int64_t kBlockWords = 3 * kPartWords + 2 * kBlockGroups;
-constexpr int64_t kRecordWords = kGroupThreads * kThreadSteps;
+constexpr int64_t kRecordWords = kGroupSteps;
 constexpr int64_t kBlockLines = kBlockWords / kRecordWords;
 constexpr double kBitsPerValue = 32.0 * kBlockWords / (kBlockSide * kBlockSide);
 

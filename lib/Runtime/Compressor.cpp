@@ -9,7 +9,6 @@ using namespace moert;
 using namespace moert::compression;
 
 constexpr int64_t kBlockValues = kBlockSide * kBlockSide;
-constexpr int64_t kGroupSteps = kGroupThreads * kThreadSteps;
 constexpr int kNumExponents = 128;
 
 namespace {

@@ -96,7 +96,7 @@ Val Projection::loadWeights(Val k) {
   if (layout.isCompressed) {
     Val bits = CompressedPlanes{op.getWeights(), op.getEscapes()}.read(
         b, b.wrap(op.getSlot()), panel, rowInPanel, k, exists);
-    return b.cast<arith::BitcastOp>(bits << 16, b.getF32Type());
+    return fromBits(bits << 16);
   }
   QuantAttr format = op.getFormatAttr();
   auto place =

@@ -38,7 +38,6 @@ static void describeFormat(QuantAttr format, LayoutAttr layout,
                                   {"rows", format.getRows()},
                                   {"zeros", format.getZeros()},
                                   {"indexed", format.isActOrder()}};
-
   json::Object &fields = *weight.getObject("layout");
   fields["fragment"] = layout.getFragment();
   fields["scale_rows"] = layout.getScaleRows();

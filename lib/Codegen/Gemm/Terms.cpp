@@ -2,6 +2,7 @@
 
 #include "Codegen/Gemm/Terms.h"
 
+#include "Codegen/Builder/Numbers.h"
 #include "Codegen/Gemm/MmaTypes.h"
 #include "Codegen/Gpu/Isa.h"
 
@@ -13,9 +14,8 @@ using namespace mlir::moe;
 static Val takeTerm(GpuBuilder &b, MutableArrayRef<Val> values) {
   Vals bits;
   for (Val &value : values) {
-    bits.push_back(b.cast<arith::BitcastOp>(value, b.getI32Type()));
-    value = value -
-            b.cast<arith::BitcastOp>(bits.back() & -(1 << 16), b.getF32Type());
+    bits.push_back(toBits(value));
+    value = value - fromBits(bits.back() & -(1 << 16));
   }
   return ptx::permuteBytes(b, bits[0], bits[1], b.i32(0x7632));
 }

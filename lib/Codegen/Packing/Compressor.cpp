@@ -15,7 +15,6 @@ using namespace mlir::moe;
 using namespace mlir::moe::packing;
 using namespace moert::compression;
 
-constexpr int64_t kGroupSteps = kGroupThreads * kThreadSteps;
 constexpr int64_t kExponentMask = 0x7f;
 
 namespace {
