@@ -1,6 +1,6 @@
 """How the experts' weights are stored, and what follows from that for a measurement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Format:
     peers: tuple[str, ...] = ()
     #: The format whose time ours is also compared with.
     baseline: str | None = None
+    #: What moe-run needs beyond the checkpoint.
+    options: tuple[str, ...] = ()
 
     def find_block_depth(self, *sizes: int) -> int | None:
         fitting = (d for d in self.block_depths if all(size % d == 0 for size in sizes))
@@ -43,8 +45,17 @@ FP8 = Format(
 )
 INT8 = Format("int8", 8, scale_bytes=2, gemm_bits=8, error_limit=2.5e-2, baseline="fp8")
 MXFP4 = Format("mxfp4", 4, scale_bytes=1, block_depths=(32,), peers=("triton_kernels", "humming"))
+MXFP4_FP8 = replace(
+    MXFP4,
+    name="mxfp4-fp8",
+    gemm_bits=8,
+    error_limit=FP8.error_limit,
+    peers=("humming",),
+    baseline="mxfp4",
+    options=("--fp8-activations",),
+)
 W4A16 = Format(
     "w4a16", 4, scale_bytes=2, block_depths=(128, 64, 32), peers=("humming",), baseline="mxfp4"
 )
 
-FORMATS = {format.name: format for format in (BF16, FP8, INT8, MXFP4, W4A16)}
+FORMATS = {format.name: format for format in (BF16, FP8, INT8, MXFP4, MXFP4_FP8, W4A16)}

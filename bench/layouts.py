@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from bench.formats import BF16, FP8, INT8, MXFP4, W4A16
+from bench.formats import BF16, FP8, INT8, MXFP4, MXFP4_FP8, W4A16
 from bench.weights import Weights
 from bench.workload import Workload
 
@@ -72,6 +72,7 @@ _LAYOUTS = {
         ),
     ),
 }
+_LAYOUTS[MXFP4_FP8] = _LAYOUTS[MXFP4]
 
 
 def _name(stem: str, weights: Weights) -> Tensors:

@@ -70,7 +70,7 @@ class MoeRun:
         """An outcome for each of the job's token counts."""
         command = [str(self.program), str(model), "--input", str(pool), "--target", job.device]
         command += ["--tokens", ",".join(map(str, job.tokens)), "--bench", "--check", "--json"]
-        command += ["--check-tokens", str(CHECKED_TOKENS)]
+        command += ["--check-tokens", str(CHECKED_TOKENS), *job.format.options]
         result = subprocess.run(
             [*command, *self.arguments], capture_output=True, text=True, check=False
         )

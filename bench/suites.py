@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from bench.formats import BF16, FP8, INT8, MXFP4, W4A16, Format
+from bench.formats import BF16, FP8, INT8, MXFP4, MXFP4_FP8, W4A16, Format
 
 Device = Literal["cuda", "cpu"]
 Routing = Literal["uniform", "zipf"]
@@ -92,6 +92,7 @@ SUITES = {
         Suite("fp8", _EIGHT_BIT, _GRID_TOKENS, format=FP8),
         Suite("int8", _EIGHT_BIT, _GRID_TOKENS, format=INT8),
         Suite("mxfp4", (_GPT_OSS,), _GRID_TOKENS, format=MXFP4),
+        Suite("mxfp4-fp8", (_GPT_OSS,), _GRID_TOKENS, format=MXFP4_FP8),
         Suite("w4a16", (_GPT_OSS,), _GRID_TOKENS, format=W4A16),
         Suite("smoke", (SHAPES["granite-3.1-1b"],), (1, 2048)),
         Suite("cpu", (SHAPES["qwen3-30b"],), (1, 16, 512), device="cpu"),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from bench.formats import BF16, FP8, INT8, MXFP4, W4A16, Format
+from bench.formats import BF16, FP8, INT8, MXFP4, MXFP4_FP8, W4A16, Format
 
 _Map = Callable[[torch.Tensor], torch.Tensor]
 
@@ -71,6 +71,7 @@ _CODECS = {
         lambda pairs: _unpack(pairs).float() - 8,
     ),
 }
+_CODECS[MXFP4_FP8] = _CODECS[MXFP4]
 
 
 def _cut_into_blocks(matrices: torch.Tensor, rows: int, columns: int) -> torch.Tensor:

@@ -9,7 +9,7 @@ from humming.layer import HummingLayer
 from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.tune import get_heuristics_config
 
-from bench.formats import FP8, MXFP4, W4A16
+from bench.formats import FP8, MXFP4, MXFP4_FP8, W4A16
 from bench.peers import Stages, Step, Value, glue
 from bench.weights import Weights
 from bench.workload import DTYPE, Batch, Workload
@@ -22,15 +22,16 @@ _INDEXED, _GROUPED = "indexed", "grouped_contiguous"
 
 
 def _describe(weights: Weights, depth: int | None) -> tuple[Any, Any]:
-    """The schemas of the weights and of the rows. 4-bit weights get rows in bf16, as ours do."""
+    """The schemas of the weights and of the rows.  A group of 0 is a whole row."""
     options = {
         FP8: {"b_dtype": dtypes.float8e4m3, "weight_scale_group_size_n": FP8.block_rows},
         MXFP4: {"b_dtype": dtypes.float4e2m1, "bs_dtype": dtypes.float8e8m0},
         W4A16: {"b_dtype": dtypes.uint4},
-    }[weights.format]
+    }[MXFP4 if weights.format == MXFP4_FP8 else weights.format]
     rows = HummingInputSchema(a_dtype=dtypes.bfloat16)
-    if weights.format == FP8:
-        rows = HummingInputSchema(a_dtype=dtypes.float8e4m3, input_scale_group_size=depth)
+    if weights.format.gemm_bits == 8:
+        group = depth if weights.format == FP8 else 0
+        rows = HummingInputSchema(a_dtype=dtypes.float8e4m3, input_scale_group_size=group)
     return HummingWeightSchema(weight_scale_group_size=depth, **options), rows
 
 
@@ -111,10 +112,11 @@ class Humming:
 
         def run(forward: int, tokens: torch.Tensor) -> torch.Tensor:
             by, gate_up, down = orders[forward], get_gemm(False), get_gemm(True)
-            if depth:
-                quantise = partial(glue.quantise, depth=depth, overlaps=True)
-                rows = gate_up(forward, quantise(tokens, activates=False, into=by))
-                rows = down(forward, quantise(rows, activates=True))
+            if workload.format.gemm_bits == 8:
+                quantise, shape = partial(glue.quantise, overlaps=True), workload.shape
+                rows = quantise(tokens, depth or shape.hidden, activates=False, into=by)
+                rows = quantise(gate_up(forward, rows), depth or shape.width, activates=True)
+                rows = down(forward, rows)
             else:
                 rows = gate_up(forward, glue.scatter(tokens, by, overlaps=True) if by else tokens)
                 rows = down(forward, glue.activate(rows, overlaps=True))

@@ -44,7 +44,7 @@ struct Quantisation {
   std::optional<WeightFormat::Inputs> inputs{};
 
   /// The rest matters only without tensors, which tell it themselves.
-  /// Whether the routed experts are `mx()` instead.
+  /// Whether the routed experts are `asMx()` instead.
   bool hasFp4Experts = false;
   /// What is quantised (all, if this is empty), what is left out of that, and
   /// what has settings of its own.
@@ -52,6 +52,12 @@ struct Quantisation {
 
   /// OCP's microscaling FP4.
   static Quantisation mx() { return {Method::Mxfp4, 1, 32}; }
+  /// That, with the activations of this scheme.
+  Quantisation asMx() const {
+    Quantisation result = mx();
+    result.inputs = inputs;
+    return result;
+  }
 
   /// The format of a matrix of `depth` columns.
   WeightFormat getFormat(int64_t depth,

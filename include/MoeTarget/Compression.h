@@ -44,6 +44,11 @@ constexpr double kBitsPerValue = 32.0 * kBlockWords / (kBlockSide * kBlockSide);
 /// the number of its record.
 constexpr int32_t kEscaped = INT32_MIN;
 
+/// The first record of escapes that a device shares out has these words: how
+/// many further records were asked for, and how many there is room for.
+constexpr int64_t kCountWord = 0;
+constexpr int64_t kRoomWord = 1;
+
 template <typename Index>
 struct Holder {
   Index thread;

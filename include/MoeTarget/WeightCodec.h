@@ -6,6 +6,7 @@
 #include "MoeTarget/Table.h"
 
 #include <cstdint>
+#include <map>
 #include <tuple>
 #include <vector>
 
@@ -35,9 +36,10 @@ struct CodecSpec {
   int exponentBits = 0;
   /// Whether the largest magnitude stands for NaN.
   bool hasNan = false;
-  /// For a codec whose bits do not stay together in an MMA fragment: where they
-  /// go within half a word, for each of the values that share that half.
-  std::vector<std::vector<int>> fragmentBits{};
+  /// For a codec whose bits do not stay together in MMA fragments, by the
+  /// values in a register: where they go, for each of a word's first values.
+  /// Any later values repeat that pattern.
+  std::map<int64_t, std::vector<std::vector<int>>> fragmentBits{};
 
   int getMantissaBits() const { return bits - 1 - exponentBits; }
   int getExponentBias() const { return (1 << (exponentBits - 1)) - 1; }

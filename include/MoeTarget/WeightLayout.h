@@ -120,7 +120,12 @@ struct WeightLayout {
 
   /// Whether a value's bits lie elsewhere than from its `shift` on.
   bool scattersBits(const CodecSpec &codec) const {
-    return fragment && !codec.fragmentBits.empty();
+    return codec.fragmentBits.count(fragment) != 0;
+  }
+  /// The bits of a word after which such places repeat.
+  int64_t getScatterPeriod(const CodecSpec &codec) const {
+    return static_cast<int64_t>(codec.fragmentBits.at(fragment).size()) *
+           codec.bits;
   }
   /// The places in its word of the bits of the value at `shift`, lowest first.
   std::vector<int> locateBits(const CodecSpec &codec, int64_t shift) const;

@@ -31,6 +31,7 @@ moe_add_library(MoeCodegen SOURCES
   Gemm/Schedules.cpp
   Gemm/SpareBlocks.cpp
   Gemm/Terms.cpp
+  Gemm/ThreadShare.cpp
   Gemm/TileScheduler.cpp
   Gemm/Transposed.cpp
   Gpu/GpuBuilder.cpp

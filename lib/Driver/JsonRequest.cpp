@@ -229,7 +229,8 @@ static Result<StackedRouting> readRouting(const Section &experts) {
 
 static Status readStorage(const Section &section, StackedExperts &experts) {
   MOE_ASSIGN(size_t storage,
-             getChoice(section, "storage", {"loaded", "in-place", "packed"}));
+             getChoice(section, "storage",
+                       {"loaded", "in-place", "packed", "compact"}));
   experts.storage = static_cast<Storage>(storage);
   if (section.has("format")) {
     MOE_ASSIGN(experts.format, readFormat(section));

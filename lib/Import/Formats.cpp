@@ -75,6 +75,31 @@ void importer::chooseFormats(std::vector<Weight> &weights,
   }
 }
 
+moert::Status importer::addFp8Inputs(std::vector<Weight> &weights,
+                                     DType activationType) {
+  auto refuse = [](const char *why) {
+    return moert::fail("the activations cannot be rounded to fp8, as ", why);
+  };
+  if (activationType == DType::F32)
+    return refuse("those of f32 are never rounded");
+  bool isAnyQuantised = false;
+  for (Weight &weight : weights) {
+    if (!weight.format || !weight.isExpert)
+      continue;
+    WeightFormat &format = *weight.format;
+    if (format.inputs && format.inputs->codec != Codec::E4M3)
+      return refuse("the format has int8 activations");
+    if (format.codec == Codec::Int8 || format.isActOrder)
+      return refuse("tensor cores cannot multiply them by weights of int8, or "
+                    "with act-order");
+    isAnyQuantised = true;
+    format.inputs = format.inputs.value_or(WeightFormat::Inputs{Codec::E4M3});
+    adjust(format, weight, activationType);
+  }
+  return isAnyQuantised ? moert::Status()
+                        : refuse("the experts' weights are not quantised");
+}
+
 void importer::declareFormat(WeightOp op, const Weight &weight) {
   if (!weight.format)
     return;

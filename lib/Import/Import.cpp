@@ -52,6 +52,8 @@ Result<ImportedLayer> moe::importLayer(MLIRContext &context,
   if (!checkpoint)
     MOE_TRY(assumeFormats(weights, config, settings, stated));
   chooseFormats(weights, options.quantize, type);
+  if (options.fp8Activations)
+    MOE_TRY(addFp8Inputs(weights, type));
   if (options.inPlace && !checkpoint)
     return config.fail("there are no tensors to read in place");
   for (Weight &weight : weights)

@@ -113,6 +113,7 @@ Status importer::declareParameters(ModuleOp module, ArrayRef<Weight> weights,
     auto op = symbols.lookup<WeightOp>(weight.symbol);
     op.setViewsAttr(b.getArrayAttr(views));
     op.setRepacked(weight.isRepacked);
+    op.setCompact(weight.isCompact);
   }
   return {};
 }

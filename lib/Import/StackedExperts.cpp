@@ -173,7 +173,9 @@ static Status readStorage(std::vector<Weight> &weights,
   for (Weight &weight : weights) {
     llvm::erase(unused, weight.source);
     bool isMatrix = weight.role == Role::Projection;
-    weight.isRepacked = isMatrix && experts.storage == Storage::Repacked;
+    weight.isCompact = isMatrix && experts.storage == Storage::Compact;
+    weight.isRepacked =
+        weight.isCompact || (isMatrix && experts.storage == Storage::Repacked);
     if (isMatrix && experts.format) {
       MOE_TRY(viewQuantised(weight, *experts.format, tensors));
       for (const View &view : weight.views)

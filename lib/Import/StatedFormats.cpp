@@ -138,7 +138,7 @@ Status importer::assumeFormats(std::vector<Weight> &weights,
     bool isRouted = weight.shape.size() == 3;
     int64_t depth = weight.shape.back();
     weight.format = isRouted && stated->hasFp4Experts
-                        ? Quantisation::mx().getFormat(depth)
+                        ? stated->asMx().getFormat(depth)
                         : stated->getFormat(depth);
     weight.isQuantised = true;
     weight.isTransposed = false;

@@ -62,6 +62,7 @@ struct Weight {
   /// Empty unless it is in parameters.
   std::vector<View> views{};
   bool isRepacked = false;
+  bool isCompact = false;
 };
 
 /// Lists the layer's weights, and checks that they account for exactly the
@@ -95,6 +96,9 @@ std::optional<moert::WeightFormat> mergeFormats(const moert::WeightFormat &a,
 void chooseFormats(std::vector<Weight> &weights,
                    const std::optional<moert::WeightFormat> &conversion,
                    moert::DType activationType);
+/// Gives quantised experts inputs of e4m3, with a dynamic scale for each token.
+moert::Status addFp8Inputs(std::vector<Weight> &weights,
+                           moert::DType activationType);
 
 /// Adds the weight's format, if it has one, to its op.
 void declareFormat(WeightOp op, const Weight &weight);

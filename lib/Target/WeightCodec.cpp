@@ -14,8 +14,9 @@ const std::vector<CodecSpec> &moert::listSpecs(Codec) {
       {Codec::Int8, "int8", Kind::Signed, /*bits=*/8, /*peak=*/127},
       {Codec::Int4, "int4", Kind::Unsigned, /*bits=*/4, /*peak=*/7.5,
        /*zeroPoint=*/8},
-      // Three of the four values reach a bf16 by one shift. Stored modules rely
-      // on these places.
+      // In pairs, three of four values reach a bf16 by one shift. In bytes, the
+      // magnitudes lie where a byte permutation takes its selectors, and the
+      // signs on top of their bytes. Stored modules rely on these places.
       {Codec::E2M1,
        "e2m1",
        Kind::Float,
@@ -24,7 +25,16 @@ const std::vector<CodecSpec> &moert::listSpecs(Codec) {
        /*zeroPoint=*/0,
        /*exponentBits=*/2,
        /*hasNan=*/false,
-       {{6, 7, 8, 15}, {3, 4, 5, 12}, {0, 1, 2, 9}, {10, 11, 13, 14}}}};
+       {{2, {{6, 7, 8, 15}, {3, 4, 5, 12}, {0, 1, 2, 9}, {10, 11, 13, 14}}},
+        {4,
+         {{0, 1, 2, 7},
+          {16, 17, 18, 3},
+          {4, 5, 6, 15},
+          {20, 21, 22, 11},
+          {8, 9, 10, 23},
+          {24, 25, 26, 19},
+          {12, 13, 14, 31},
+          {28, 29, 30, 27}}}}}};
   return kCodecs;
 }
 

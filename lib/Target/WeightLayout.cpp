@@ -5,6 +5,8 @@
 #include "MoeRuntime/Rounding.h"
 #include "MoeTarget/Compression.h"
 
+#include <numeric>
+
 using namespace moert;
 using Element = PlaneSpec::Element;
 
@@ -12,11 +14,13 @@ std::vector<int> WeightLayout::locateBits(const CodecSpec &codec,
                                           int64_t shift) const {
   const auto first = static_cast<int>(shift);
   std::vector<int> places(codec.bits);
-  for (int bit = 0; bit < codec.bits; ++bit)
-    places[bit] =
-        scattersBits(codec)
-            ? first / 16 * 16 + codec.fragmentBits[first % 16 / codec.bits][bit]
-            : first + bit;
+  std::iota(places.begin(), places.end(), first);
+  if (!scattersBits(codec))
+    return places;
+  const auto inPeriod = static_cast<int>(shift % getScatterPeriod(codec));
+  places = codec.fragmentBits.at(fragment)[inPeriod / codec.bits];
+  for (int &place : places)
+    place += first - inPeriod;
   return places;
 }
 

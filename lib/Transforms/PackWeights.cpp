@@ -40,6 +40,22 @@ static void findStaticScale(QuantizeOp op) {
       op.setPackedAttr(gemm.getPackedAttr());
 }
 
+static void placeEscapes(ModuleOp module, SymbolTable &symbols) {
+  StringAttr name;
+  for (PackedWeightOp op : module.getOps<PackedWeightOp>()) {
+    if (!op.getFirstWeight().getCompact() || !op.getLayout().getCompressed() ||
+        op.getEscapes())
+      continue;
+    OpBuilder b(module.getContext());
+    if (!name)
+      name = symbols.insert(
+          ParameterOp::create(b, op.getLoc(), "escapes", "escapes",
+                              MemRefType::get(1, b.getI64Type())),
+          op->getIterator());
+    op.setEscapes(name);
+  }
+}
+
 /// One parameter has all of an expert's planes in one row, so that a caller can
 /// move an expert by copying that row.
 static void placeRepacked(ModuleOp module, SymbolTable &symbols) {
@@ -77,7 +93,7 @@ struct PackWeights : moe::impl::MoePackWeightsBase<PackWeights> {
         OpBuilder b(&getContext());
         packed = PackedWeightOp::create(
             b, op.getLoc(), op.getLabel() + ".packed", op.getWeights(), layout,
-            FlatSymbolRefAttr(), IntegerAttr());
+            FlatSymbolRefAttr(), IntegerAttr(), FlatSymbolRefAttr());
         symbols.insert(packed, getOperation()
                                    .getBody()
                                    ->findAncestorOpInBlock(*op)
@@ -89,6 +105,7 @@ struct PackWeights : moe::impl::MoePackWeightsBase<PackWeights> {
     if (result.wasInterrupted())
       return signalPassFailure();
     getOperation().walk(findStaticScale);
+    placeEscapes(getOperation(), symbols);
     placeRepacked(getOperation(), symbols);
   }
 };

@@ -25,14 +25,19 @@ __version__: str
 # Type checkers would take any name for an attribute.
 if _typing.TYPE_CHECKING:
     from moe_mlir._experts import Experts as Experts
+    from moe_mlir._packed import PackedTensors as PackedTensors
 else:
 
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return _library.get_version()
-        # It needs torch, which the rest can do without.
+        # These need torch, which the rest can do without.
         if name == "Experts":
             from moe_mlir._experts import Experts
 
             return Experts
+        if name == "PackedTensors":
+            from moe_mlir._packed import PackedTensors
+
+            return PackedTensors
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

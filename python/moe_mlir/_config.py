@@ -93,6 +93,8 @@ class ExpertsConfig:
     routing: Routing | None = None
     #: Whether the matrices are packed first. Otherwise every call reads them in place.
     packed: bool = False
+    #: Whether compressed matrices keep no room for outliers that they do not have.
+    compact: bool = False
     #: Of matrices that are quantised already.
     format: Format | None = None
     #: What matrices of floats are converted to as they are packed.

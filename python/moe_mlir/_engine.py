@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SWITCH = "MOE_MLIR_ENABLE"
+COMPRESSION = "MOE_MLIR_COMPRESSION"
 #: The GPUs whose tensor cores we use. On any other, an engine's own kernels are far faster.
 _CAPABILITIES = ((9, 0),)
 _PACKED_CODECS = ("int4", "e2m1")
 
 
 class Unsupported(Exception):
-    """Why a layer keeps the engine's kernel, as a clause for the log."""
+    """Why a layer keeps the engine's kernel, or its plain weights, as a clause for the log."""
 
 
 def is_enabled() -> bool:
@@ -30,6 +31,20 @@ def is_enabled() -> bool:
     if value not in ("", "0", "1"):
         raise ValueError(f"expected {SWITCH} to be 0 or 1, found '{value}'")
     return value == "1"
+
+
+def read_compression() -> Literal["auto", "always", "never"]:
+    value = os.environ.get(COMPRESSION) or "auto"
+    for rule in "auto", "always", "never":
+        if value == rule:
+            return rule
+    raise ValueError(f"expected {COMPRESSION} to be auto, always or never, found '{value}'")
+
+
+def refuse_any(conditions: Mapping[str, object]) -> None:
+    for reason, holds in conditions.items():
+        if holds:
+            raise Unsupported(reason)
 
 
 def choose_storage(config: ExpertsConfig) -> ExpertsConfig:

@@ -16,7 +16,8 @@ from moe_mlir._library import MoeError
 from moe_mlir._stateless import Outline, StatelessLayer, describe_parameters
 from moe_mlir._tensors import choose_device, name_dtype
 
-_PACKED = "packed"
+PACKED = "packed"
+ESCAPES = "escapes"
 #: What a tensor of each codec may hold.
 _CONTAINERS = {
     "e4m3": ("float8_e4m3fn",),
@@ -72,8 +73,10 @@ def _describe_model(tensors: Mapping[str, Tensor], config: ExpertsConfig) -> Jso
         "weight-on-input": bool(config.weight_on_input),
         "scale": check_finite("scale", config.scale),
         "combine": bool(config.combine),
-        "storage": _PACKED if config.packed else "in-place",
+        "storage": "compact" if config.compact else PACKED if config.packed else "in-place",
     }
+    if config.compact and not config.packed:
+        raise ValueError("expected compact=True only with packed=True")
     for key, dtype, allowed in (
         ("dtype", config.dtype, LAYER_TYPES),
         ("ids-dtype", config.ids_dtype, ("int32", "int64")),
@@ -143,7 +146,7 @@ class Experts(StatelessLayer):
     def packed_shape(self) -> tuple[int, ...]:
         """The experts, and the bytes that each takes once it is packed."""
         for name, outline, _ in self._parameters:
-            if name == _PACKED:
+            if name == PACKED:
                 return outline.shape
         raise MoeError("these experts read their weights in place; set packed=True in their config")
 
@@ -151,7 +154,7 @@ class Experts(StatelessLayer):
         """Packs on the current stream, into bytes of `packed_shape` with a row for each expert."""
         shape = self.packed_shape
         packed = torch.zeros(shape, dtype=torch.uint8, device=self.device) if out is None else out
-        self._move(tensors, packed, unpacks=False)
+        self._move(tensors, self._name_rows(packed), unpacks=False)
         return packed
 
     def unpack(
@@ -159,6 +162,16 @@ class Experts(StatelessLayer):
     ) -> dict[str, Tensor]:
         """The tensors of `packed_names`, with the bits that `pack` was given."""
         _ = self.packed_shape
+        return self._unpack(self._name_rows(packed), out)
+
+    def _name_rows(self, packed: Tensor) -> dict[str, Tensor]:
+        if self.config.compact:
+            raise MoeError("compact weights are more than one tensor; use a PackedTensors for them")
+        return {PACKED: packed}
+
+    def _unpack(
+        self, packed: Mapping[str, Tensor], out: Mapping[str, Tensor] | None
+    ) -> dict[str, Tensor]:
         if self.config.quantize is not None:
             raise MoeError("quantize= has rounded the weights, so the originals cannot be unpacked")
         if out is None:
@@ -170,10 +183,12 @@ class Experts(StatelessLayer):
         self._move(out, packed, unpacks=True)
         return {name: out[name] for name in self.packed_names}
 
-    def _move(self, tensors: Mapping[str, Tensor], packed: Tensor, unpacks: bool) -> None:
+    def _move(
+        self, tensors: Mapping[str, Tensor], packed: Mapping[str, Tensor], unpacks: bool
+    ) -> None:
         if missing := [name for name in self.packed_names if name not in tensors]:
             raise ValueError(f"the tensors have no '{missing[0]}'")
-        own = {name: tensors[name] for name in self.packed_names} | {_PACKED: packed}
+        own = {name: tensors[name] for name in self.packed_names} | dict(packed)
         self._runner.move_weights(self._locate(own), unpacks)
 
     def __call__(

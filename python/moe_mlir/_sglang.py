@@ -17,6 +17,12 @@ def _after_loading(result: None, model_runner: Any) -> None:
         take_over(model_runner.model, model_runner.device)
 
 
+def _before_forward(*_: Any, **__: Any) -> None:
+    from moe_mlir._mirrors import settle_all
+
+    settle_all()
+
+
 def register() -> None:
     if not is_enabled():
         return
@@ -30,5 +36,6 @@ def register() -> None:
         return
     # By then the weights have their last layout and LoRA has wrapped its layers, and no graph has
     # been captured yet.
-    target = "sglang.srt.model_executor.model_runner.ModelRunner.initialize"
-    HookRegistry.register(target, _after_loading, HookType.AFTER)
+    runner = "sglang.srt.model_executor.model_runner.ModelRunner"
+    HookRegistry.register(f"{runner}.initialize", _after_loading, HookType.AFTER)
+    HookRegistry.register(f"{runner}.forward", _before_forward, HookType.BEFORE)

@@ -1,9 +1,10 @@
 """Runs SGLang's `FusedMoE` layers on their own parameters.
 
-Only the step between a layer's dispatch and its combine is replaced. Its parameters stay as
+Only the step between a layer's dispatch and its combine is replaced. Its parameters look as
 SGLang's Triton runner wants them, so that runner can take any call that we cannot.
 """
 
+import contextlib
 import logging
 from typing import Any
 
@@ -15,15 +16,24 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.topk import TopKOutputChecker
 from sglang.srt.lora.layers import FusedMoEWithLoRA
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 from sglang.srt.utils import use_intel_amx_backend
 from torch import Tensor
 
+from moe_mlir import _compressing
 from moe_mlir._compiler import Options
 from moe_mlir._config import ExpertsConfig
-from moe_mlir._engine import Report, Unsupported, check_support
+from moe_mlir._engine import (
+    Report,
+    Unsupported,
+    check_support,
+    name_tensors,
+    read_compression,
+    refuse_any,
+)
 from moe_mlir._experts import Experts
 from moe_mlir._library import MoeError
+from moe_mlir._mirrors import Mirrors
 from moe_mlir._sglang_formula import describe_config, describe_tensors, ignores_routing_weights
 from moe_mlir._tensors import name_dtype
 
@@ -59,6 +69,29 @@ def _check_layer(layer: Any) -> None:
         raise Unsupported("SGLang has rearranged its weights for its own CPU kernels")
 
 
+def _check_compression() -> None:
+    settings, model = get_exec(), get_model()
+    refuse_any(
+        {
+            "the memory saver would keep the plain weights too": (
+                settings.features.enable_memory_saver
+            ),
+            "weights are offloaded": settings.offload.cpu_offload_gb > 0
+            or settings.offload.offload_group_size > 0,
+            "SGLang moves its experts": settings.moe.enable_eplb
+            or get_parallel().dwdp_size > 1
+            or settings.moe.elastic_ep_backend
+            or settings.moe.enable_elastic_expert_backup,
+            "its weights arrive after graphs are captured": (
+                model.startup_weight_load_mode != "serial"
+            ),
+            "other processes share its weights": model.weight_cache_mode != "off"
+            or model.remote_instance_weight_loader_start_seed_via_transfer_engine
+            or model.load_format == "remote_instance",
+        }
+    )
+
+
 class _Core:
     """Takes the place of one layer's `run_moe_core`."""
 
@@ -69,9 +102,36 @@ class _Core:
         self.config = describe_config(settings, weights, device)
         tensors = describe_tensors(weights)
         check_support(tensors, self.config, device, options)
-        self._experts = Experts(tensors, self.config, device=device, options=options)
         self._ignores_weights = ignores_routing_weights(settings)
         self._layer = layer
+        #: For the log.
+        self.storage = "in place"
+        self._mirrors: Mirrors | None = None
+        outlines = _compressing.outline(tensors)
+        if _compressing.is_candidate(self.config, device, options):
+            try:
+                _check_compression()
+                self.config, self._mirrors = _compressing.compress(
+                    layer, tensors, self.config, options
+                )
+                self.storage = "compressed"
+            except Unsupported as reason:
+                self.storage += f", as {reason}"
+        self._experts = Experts(outlines, self.config, device=device, options=options)
+
+    def _read(self) -> dict[str, Tensor]:
+        """Afresh for every call, as updates and offloading replace parameters."""
+        layer = self._layer
+        if self._mirrors is None:
+            return describe_tensors(layer.quant_method.get_triton_quant_info(layer))
+        if not torch.compiler.is_compiling():
+            self._mirrors.settle()
+        biases = (getattr(layer, f"{matrix}_weight_bias", None) for matrix in ("w13", "w2"))
+        return name_tensors("_bias", *biases) | self._mirrors.tensors
+
+    def _fall_back(self, dispatched: Any) -> Any:
+        with self._mirrors.show_plain() if self._mirrors else contextlib.nullcontext():
+            return FusedMoE.run_moe_core(self._layer, dispatched)
 
     def _find_obstacle(self, dispatched: Any, tensors: dict[str, Tensor]) -> str | None:
         # The tokens themselves may then be uninitialised.
@@ -88,14 +148,12 @@ class _Core:
         return None
 
     def __call__(self, dispatch_output: Any) -> Any:
-        layer, tokens = self._layer, dispatch_output.hidden_states
-        # Updates and offloading replace parameters.
-        tensors = describe_tensors(layer.quant_method.get_triton_quant_info(layer))
+        tokens, tensors = dispatch_output.hidden_states, self._read()
         if obstacle := self._find_obstacle(dispatch_output, tensors):
             # An idle rank's routing lacks the columns of fused shared experts.
             if len(tokens):
                 _warn_once(obstacle)
-            return FusedMoE.run_moe_core(layer, dispatch_output)
+            return self._fall_back(dispatch_output)
         routing = dispatch_output.topk_output
         weights = routing.topk_weights
         if self._ignores_weights:
@@ -117,15 +175,18 @@ def _warn_once(obstacle: str) -> None:
         _logger.warning("moe_mlir leaves calls %s to SGLang", obstacle)
 
 
-def _summarise(config: ExpertsConfig, options: Options) -> str:
+def _summarise(config: ExpertsConfig, storage: str, options: Options) -> str:
     weights = config.format.codec if config.format else name_dtype(config.dtype)
-    return f"{weights}, in place{', batch-invariant' if options.batch_invariant else ''}"
+    return f"{weights}, {storage}{', batch-invariant' if options.batch_invariant else ''}"
 
 
 def take_over(model: torch.nn.Module, device_type: str) -> None:
     """Compiles for each layer that we support, and leaves the others untouched."""
     device = torch.device(device_type)
-    options = Options(batch_invariant=get_exec().deterministic.enable_deterministic_inference)
+    options = Options(
+        batch_invariant=get_exec().deterministic.enable_deterministic_inference,
+        compression=read_compression(),
+    )
     adapted = {m.base_layer for m in model.modules() if isinstance(m, FusedMoEWithLoRA)}
     layers = {name: m for name, m in model.named_modules() if isinstance(m, FusedMoE)}
     report = Report("SGLang", _logger)
@@ -141,6 +202,6 @@ def take_over(model: torch.nn.Module, device_type: str) -> None:
             report.refuse(name, str(obstacle))
         else:
             layer.run_moe_core = core
-            report.accept(name, _summarise(core.config, options))
+            report.accept(name, _summarise(core.config, core.storage, options))
     if get_parallel().tp_rank == 0:
         report.write()

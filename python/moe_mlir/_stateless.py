@@ -88,7 +88,9 @@ class StatelessLayer:
             # Layers of one shape share the module of the first.
             name = parameter.name
             name = name if layer is None else LAYER_NUMBER.sub(str(layer), name, count=1)
-            own = Outline(torch.uint8, parameter.shape, parameter.strides)
+            # Any that the compiler has added holds packed bytes, or an address.
+            dtype = torch.int64 if parameter.dtype == "int64" else torch.uint8
+            own = Outline(dtype, parameter.shape, parameter.strides)
             self._parameters.append((name, outlines.get(name, own), parameter.is_in_forward))
         #: Those that a call reads.
         self.tensor_names: tuple[str, ...] = tuple(n for n, _, read in self._parameters if read)

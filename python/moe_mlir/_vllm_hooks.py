@@ -1,4 +1,4 @@
-"""Where the plug-in enters vLLM: after it has built an MoE layer, and after it has loaded a model.
+"""Where the plug-in enters vLLM: after it builds an MoE layer or loads a model, and before a step.
 
 Its registry of replacements goes by a class's exact name, and so would miss subclasses.
 """
@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from moe_mlir._engine import SWITCH, Report, Unsupported, is_enabled
+from moe_mlir._mirrors import settle_all
 from moe_mlir._vllm_layer import Layer
 from moe_mlir._vllm_method import take_over
 
@@ -38,8 +39,8 @@ def _forward(runner: Any, layer: Layer, *args: Any, **kwargs: Any) -> Any:
 
 
 def _list_expert_weights(runner: Any) -> list[torch.Tensor]:
-    """For EPLB, whose communicators need not take the parameters that packing has emptied."""
-    return [rows for rows in type(runner).get_expert_weights(runner) if rows.numel()]
+    layer: Layer = runner.moe_mlir
+    return layer.list_expert_rows(type(runner).get_expert_weights(runner))
 
 
 def _adopt(runner: Any, _: None) -> None:
@@ -49,6 +50,7 @@ def _adopt(runner: Any, _: None) -> None:
         runner.moe_mlir = str(reason)
         return
     runner.moe_mlir = layer
+    _watch_steps()
     take_over(runner.routed_experts.quant_method, layer)
     runner._forward_impl = functools.partial(_forward, runner, layer)
     runner.get_expert_weights = functools.partial(_list_expert_weights, runner)
@@ -84,6 +86,26 @@ def _follow(owner: type, name: str, hook: Callable[[Any, Any], None]) -> None:
         return result
 
     setattr(owner, name, followed)
+
+
+def _settle_before(owner: type, name: str) -> None:
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def settled(*args: Any, **kwargs: Any) -> Any:
+        settle_all()
+        return method(*args, **kwargs)
+
+    setattr(owner, name, settled)
+
+
+@functools.cache
+def _watch_steps() -> None:
+    """Only a worker's process should import this."""
+    from vllm.v1.worker.gpu_worker import Worker
+
+    for name in "execute_model", "execute_dummy_batch":
+        _settle_before(Worker, name)
 
 
 @functools.cache

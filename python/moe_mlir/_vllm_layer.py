@@ -2,18 +2,21 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moe_mlir import _compressing
 from moe_mlir._config import ExpertsConfig, Routing
 from moe_mlir._engine import Unsupported, check_support
-from moe_mlir._experts import Experts
+from moe_mlir._experts import PACKED, Experts
+from moe_mlir._mirrors import Mirror, Mirrors
 from moe_mlir._vllm_formats import find_weights
 from moe_mlir._vllm_packing import PARAMETER, PackedWeights
 from moe_mlir._vllm_settings import (
+    check_compression,
     check_deployment,
     choose_options,
     configure_experts,
@@ -45,6 +48,7 @@ class Layer:
         self._experts: dict[torch.dtype, Experts] = {}
         self._check(self._config, {})
         self._packed: PackedWeights | None = None
+        self._mirrors: Mirrors | None = None
         if self._config.packed:
             self._packed = PackedWeights(layer, self._compile(self._config).packed_shape)
 
@@ -67,6 +71,12 @@ class Layer:
         if self.gate is not None:
             tensors |= read_gate(self.gate)
         return tensors
+
+    def _read_for_call(self) -> dict[str, Tensor]:
+        if self._mirrors is None:
+            return self._read()
+        self._mirrors.settle()
+        return self._read() | self._mirrors.tensors
 
     def _fuse_router(self, is_dispatched: bool) -> Routing:
         runner = self._runner
@@ -91,14 +101,38 @@ class Layer:
             config = dataclasses.replace(self._config, ids_dtype=ids_dtype)
             parts = f"experts only, as {reason}"
         storage = "packed" if config.packed else "in place"
-        invariant = ", batch-invariant" if self._options.batch_invariant else ""
-        self.description = f"{self._weights.label}, {storage}{invariant}; {parts}"
         dtypes = [torch.float32]
         if self.routes and self.gate is None:
             # Only a call shows which type the model gives its logits.
             dtypes.append(self._layer.moe_config.in_dtype)
+        outlines = _compressing.outline(self._read())
+        if _compressing.is_candidate(config, self._device, self._options):
+            config, storage = self._compress(dataclasses.replace(config, routing_dtype=dtypes[0]))
+        invariant = ", batch-invariant" if self._options.batch_invariant else ""
+        self.description = f"{self._weights.label}, {storage}{invariant}; {parts}"
         for dtype in dtypes:
-            self._experts[dtype] = self._compile(dataclasses.replace(config, routing_dtype=dtype))
+            own = dataclasses.replace(config, routing_dtype=dtype)
+            self._experts[dtype] = Experts(
+                outlines, own, device=self._device, options=self._options
+            )
+
+    def _compress(self, config: ExpertsConfig) -> tuple[ExpertsConfig, str]:
+        moves = self._layer.moe_config.moe_parallel_config.enable_eplb
+        try:
+            check_compression(self._vllm_config)
+            config, self._mirrors = _compressing.compress(
+                self._layer, self._read(), config, self._options, moves_experts=moves
+            )
+        except Unsupported as reason:
+            return config, f"in place, as {reason}"
+        return config, "compressed"
+
+    def list_expert_rows(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """What EPLB has to move, from its views of the parameters. Packing has emptied some."""
+        if self._mirrors is None or self._experts[torch.float32].config.compact:
+            return [rows for rows in parameters if rows.numel()]
+        plain = [rows for rows in parameters if not isinstance(rows, Mirror)]
+        return [*plain, self._mirrors.tensors[PACKED]]
 
     def take_weights(self) -> None:
         """After every load."""
@@ -108,10 +142,12 @@ class Layer:
     def run(
         self, tokens: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None = None
     ) -> Tensor:
-        return self._experts[torch.float32](tokens, ids, weights, tensors=self._read(), out=out)
+        return self._experts[torch.float32](
+            tokens, ids, weights, tensors=self._read_for_call(), out=out
+        )
 
     def route_and_run(self, tokens: Tensor, logits: Tensor) -> Tensor:
         if self.gate is not None:
-            return self._experts[torch.float32](tokens, tensors=self._read())
+            return self._experts[torch.float32](tokens, tensors=self._read_for_call())
         experts = self._experts.get(logits.dtype) or self._experts[torch.float32]
-        return experts(tokens, logits, tensors=self._read())
+        return experts(tokens, logits, tensors=self._read_for_call())

@@ -1,6 +1,5 @@
 """Turns vLLM's settings for a layer into ours, or says why that cannot be done."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from moe_mlir._compiler import Options
 from moe_mlir._config import Activation, ClampedSwiglu, ExpertsConfig, Routing
-from moe_mlir._engine import Unsupported, choose_storage
+from moe_mlir._engine import Unsupported, choose_storage, read_compression, refuse_any
 from moe_mlir._vllm_formats import Weights
 
 #: The parts of a layer. These subclasses change only how it is loaded, or given its routing.
@@ -39,12 +38,6 @@ _PLAIN_ACTIVATIONS = {
 }
 
 
-def _refuse_any(conditions: Mapping[str, object]) -> None:
-    for reason, holds in conditions.items():
-        if holds:
-            raise Unsupported(reason)
-
-
 def check_deployment(config: Any, runner: Any) -> None:
     """Takes the `VllmConfig` and the `MoERunner`. What `getattr` reads is new in 0.36."""
     layer, moe = runner.routed_experts, runner.moe_config
@@ -56,7 +49,7 @@ def check_deployment(config: Any, runner: Any) -> None:
     overrides = config.model_config.quantization_config
     dispatcher = parallel.all2all_backend
     is_dispatched = parallel.use_all2all_kernels or parallel.dp_size > 1
-    _refuse_any(
+    refuse_any(
         {
             "the model's code depends on vLLM's kernel": any(
                 name.startswith(_INTRUSIVE_ARCHITECTURES)
@@ -78,6 +71,18 @@ def check_deployment(config: Any, runner: Any) -> None:
             "weights are offloaded": offload.uva.cpu_offload_gb
             or offload.prefetch.offload_group_size,
             f"the load format is {load_format}": load_format in _PROCESSED_LOAD_FORMATS,
+        }
+    )
+
+
+def check_compression(config: Any) -> None:
+    model = config.model_config
+    refuse_any(
+        {
+            "sleep mode's pool would keep the plain weights too": (
+                model.enable_sleep_mode or model.enable_cumem_allocator
+            ),
+            "a weight transfer engine writes to their memory": config.weight_transfer_config,
         }
     )
 
@@ -119,14 +124,14 @@ def configure_experts(layer: Any, weights: Weights) -> ExpertsConfig:
 
 
 def choose_options() -> Options:
-    return Options(batch_invariant=envs.VLLM_BATCH_INVARIANT)
+    return Options(batch_invariant=envs.VLLM_BATCH_INVARIANT, compression=read_compression())
 
 
 def find_routing(config: Any, router: Any) -> Routing:
     """The rule of one of vLLM's routers, if nothing else needs the ids that it would give."""
     kind = type(router).__name__
     outputs = getattr(config, "aux_output_config", config.model_config)
-    _refuse_any(
+    refuse_any(
         {
             "EPLB needs the ids": router.eplb_state is not None,
             "the ids are returned": outputs.enable_return_routed_experts,

@@ -9,7 +9,7 @@ from bench.weights import Weights
 
 
 def _widen(values, scales):
-    return values.float() * scales.repeat_interleave(128, -1)
+    return values.float() * scales.repeat_interleave(values.shape[-1] // scales.shape[-1], -1)
 
 
 def _blank(*size):
@@ -89,8 +89,9 @@ class _HummingLayer(torch.nn.Module):
         [(self.format, self.value_type, scale_type)] = (
             kind[1:] for kind in self._KINDS if kind[0] == weight_config.b_dtype
         )
-        eight_bits = {"a_dtype": "float8e4m3", "input_scale_group_size": 128}
-        assert vars(input_config) == (eight_bits if self.format == FP8 else {"a_dtype": "bfloat16"})
+        self.has_fp8_rows = input_config.a_dtype == "float8e4m3"
+        self.input_group = getattr(input_config, "input_scale_group_size", 0)
+        assert self.input_group == (128 if self.format == FP8 else 0)
         words = shape_k * self.format.value_bits // 32
         rows = shape_n // getattr(weight_config, "weight_scale_group_size_n", 1)
         groups = shape_k // weight_config.weight_scale_group_size
@@ -104,7 +105,9 @@ class _HummingLayer(torch.nn.Module):
         self.humming_config = Weights(self.format, self.weight.view(self.value_type), scales)
 
     def forward(self, rows, input_scale, valid_shape_m, compute_config, tuning_config, **routing):
-        assert (input_scale is not None) == (self.format == FP8)
+        assert (input_scale is not None) == self.has_fp8_rows
+        if self.has_fp8_rows:
+            assert input_scale.shape[1] * (self.input_group or rows.shape[1]) == rows.shape[1]
         rows = rows.float() if input_scale is None else _widen(rows, input_scale)
         result, decode = _blank(valid_shape_m, self.weight.shape[1]), self.humming_config.decode
         if compute_config["gemm_type"] == "indexed":

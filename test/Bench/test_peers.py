@@ -13,7 +13,7 @@ interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 import stand_ins  # noqa: E402
 from bench import fetch, peers, reference, tuning  # noqa: E402
-from bench.formats import BF16, FORMATS, FP8, MXFP4, W4A16  # noqa: E402
+from bench.formats import BF16, FORMATS, FP8, MXFP4, MXFP4_FP8, W4A16  # noqa: E402
 from bench.peers import flashinfer_source, glue  # noqa: E402
 from bench.suites import PEERS, Job, Shape  # noqa: E402
 from bench.workload import Batch, Workload  # noqa: E402
@@ -122,6 +122,7 @@ def test_every_peer_is_registered_and_has_a_format(packages):
         ("deep_gemm", FP8, 256, (2, 3)),
         ("humming", FP8, 256, (1, 2)),
         ("humming", MXFP4, 192, (2, 4)),
+        ("humming", MXFP4_FP8, 192, (2, 4)),
         ("humming", W4A16, 192, (2, 4)),
         ("flashinfer", BF16, 192, (4, 16)),
     ],

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from moe_mlir import Experts, Options
+from moe_mlir import Experts, Options, PackedTensors
 from moe_mlir._compiler import describe_path, send_request
 from moe_mlir._experts import _describe_model
 
@@ -44,11 +44,11 @@ def run_in_torch(device, case, batches, compression="auto"):
     )
     results = Results([])
     if case.config.packed:
-        packed = experts.pack(tensors)
-        tensors = {name: tensors.get(name, packed) for name in experts.tensor_names}
-        results.packed = packed.cpu()
+        packed = PackedTensors(experts, tensors)
+        tensors = {name: (tensors | packed.tensors)[name] for name in experts.tensor_names}
+        results.packed = packed.tensors["packed"].cpu()
         if not case.config.quantize:
-            results.unpacked = {name: t.cpu() for name, t in experts.unpack(packed).items()}
+            results.unpacked = {name: t.cpu() for name, t in packed.unpack().items()}
     for inputs in batches:
         results.outputs.append(experts(*(x.to(device) for x in inputs), tensors=tensors).cpu())
     return results

@@ -103,24 +103,28 @@ on_hopper = pytest.mark.parametrize(
 
 @on_hopper
 @pytest.mark.parametrize("interleaved", [False, True], ids=["apart", "interleaved"])
-def test_compression_changes_no_bit_of_the_output(run, interleaved):
-    case = Case((3, 200, 88), arrange=transposed, interleaved=interleaved, packed=True)
+@pytest.mark.parametrize("compact", [False, True], ids=["roomy", "compact"])
+def test_compression_changes_no_bit_of_the_output(run, interleaved, compact):
+    settings = {"interleaved": interleaved, "packed": True, "compact": compact}
+    case = Case((3, 200, 88), arrange=transposed, **settings)
     # Some groups of every expert escape, and all of the last.
     for name in "gate_up", "down":
         case.tensors[name][:, ::23] *= 1e-20
         case.tensors[name][-1] *= 0.25 ** torch.randint(30, case.tensors[name].shape[1:])
     batches = [case.draw_inputs(tokens) for tokens in (1, 9)]
     compressed, plain = (run(case, batches, compression=rule) for rule in ("always", "never"))
-    assert plain.packed.numel() < compressed.packed.numel() < 1.02 * plain.packed.numel()
+    ratio = compressed.packed.numel() / plain.packed.numel()
+    assert ratio == pytest.approx(0.766 if compact else 1.016, abs=1e-3)
     for own, other in zip(compressed.outputs, plain.outputs, strict=True):
         assert torch.equal(get_bits(own), get_bits(other))
         assert own.any()
 
 
 @on_hopper
-def test_compressed_weights_unpack_to_every_bit_pattern(run):
+@pytest.mark.parametrize("compact", [False, True], ids=["roomy", "compact"])
+def test_compressed_weights_unpack_to_every_bit_pattern(run, compact):
     """In order they fit the tables, and shuffled they escape."""
-    case = Case((2, 128, 256), packed=True)
+    case = Case((2, 128, 256), packed=True, compact=compact)
     patterns = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)
     case.tensors["gate_up"][0] = patterns.view(512, 128)
     case.tensors["gate_up"][1] = patterns[torch.randperm(1 << 16)].view(512, 128)

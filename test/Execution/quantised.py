@@ -111,7 +111,10 @@ FORMATS = {
         fp8((128, 128), "weight_scale"),
     ),
     "fp8-weights-only": (compressed("float", strategy="channel"), fp8((1, 999), "weight_scale")),
-    "fp4": (FP8_BLOCK, fp4),
+    "fp4": (FP8_BLOCK | {"dequantize": True}, fp4),
+    "fp4-fp8": (FP8_BLOCK | {"scale_fmt": "ue8m0", "expert_dtype": "fp4"}, fp4),
+    "w4-fp8": (compressed("pack", FP8_TOKENS, **W4), int4("packed", zeros=False)),
+    "w4-fp8-zeros": (compressed("pack", FP8_TOKENS, **W4, symmetric=False), int4("packed")),
     "int8": (compressed("int", INT8_TOKENS, strategy="channel"), int8),
     "int8-weights-only": (compressed("int", strategy="channel"), int8),
     "w4a8": (compressed("pack", INT8_TOKENS, **W4), int4("packed", zeros=False)),
@@ -139,15 +142,31 @@ CONVERSIONS = {"fp8": 6e-2, "int8": 2.5e-2, "w4a8": 2.5e-2, "w4a16": 1.5e-2}
 NARROW = "tile_rows=8 tile_columns=64 consumers=1 tile_k=256 stages=2 dynamic_scheduler=1"
 PING_PONG = "tile_rows=32 tile_columns=128 ping_pong=1 tile_k=128 stages=2 down.k_splits=2"
 CLUSTERS = "tile_rows=192 row_step=32 tile_columns=256 cluster_size=2 tile_k=128 stages=2"
+ROWS_AS_A = [
+    f"{fields} gate_up.rows_as_a=1 down.rows_as_a=1"
+    for fields in (
+        "tile_rows=128 tile_columns=256 cluster_size=1 stages=2",
+        "tile_rows=256 tile_columns=256 cluster_size=2",
+        "tile_rows=192 tile_columns=64 ping_pong=1 lookahead=0 down.k_splits=2",
+    )
+]
+# A stage of these is one batch of MMAs.
+ONE_PART = "tile_rows=144 tile_columns=128 ping_pong=0 cluster_size=1 tile_k=128"
 SCHEDULES = {
     "fp8-block": [
         NARROW,
         PING_PONG,
         CLUSTERS,
-        "tile_rows=128 row_step=64 tile_columns=256 cluster_size=1",
+        "tile_rows=128 row_step=64 tile_columns=256 cluster_size=1 rows_as_a=0",
+        *ROWS_AS_A,
     ],
+    "fp8-channel": ROWS_AS_A[:1],
+    "fp8-tensor": ROWS_AS_A[:1],
+    "fp4-fp8": [NARROW, PING_PONG, CLUSTERS, ONE_PART],
+    "w4a8": [ONE_PART],
+    "w4-fp8-zeros": [NARROW, CLUSTERS],
     "fp8-small-blocks": [NARROW, "tile_rows=32 tile_columns=64 consumers=1"],
-    "fp8-token-groups": [CLUSTERS],
+    "fp8-token-groups": [CLUSTERS, ROWS_AS_A[0]],
     "int8": [NARROW, PING_PONG, CLUSTERS],
     "w4a8-zeros": [NARROW, CLUSTERS],
     "fp4": [

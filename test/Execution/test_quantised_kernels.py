@@ -29,7 +29,7 @@ def test_forced_schedules(request, run, backend, tmp_path, name):
 
 
 @pytest.mark.parametrize("backend", ["emulated"], indirect=True)
-@pytest.mark.parametrize("name", ["fp8-block", "fp4", "w4a8-zeros", "int8-weights-only"])
+@pytest.mark.parametrize("name", ["fp8-block", "fp4", "fp4-fp8", "w4a8-zeros", "int8-weights-only"])
 def test_plain_lowering_reads_each_layout(run, tmp_path, name):
     config = Shape(160, 144, 3, 2).write_config(tmp_path, quantization_config=SCHEMES[name])
     run.check(config, [30], limit=run.get_limit(config, dtype="bf16"))

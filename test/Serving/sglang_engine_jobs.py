@@ -13,6 +13,7 @@ import sglang
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from moe_mlir import _sglang
+from packing_on_cpu import treat_packing_as_compression
 
 CALLS = "MOE_TEST_CALLS"
 
@@ -21,11 +22,12 @@ def note_calls():
     """A plug-in of the tests. Each process lists the weights that our kernels have run on."""
 
     def note(result, experts, *inputs, tensors, out):
-        down = tensors["down"]
+        down = tensors.get("down", tensors.get("packed"))
         with Path(os.environ[CALLS]).open("a") as file:
             print(os.getpid(), down.data_ptr(), experts.config.top_k, *down.shape, file=file)
 
     HookRegistry.register("moe_mlir.Experts.__call__", note)
+    treat_packing_as_compression().__enter__()
 
 
 def generate(*, models, prompts, new_tokens, environment, forks=True, **arguments):

@@ -21,7 +21,8 @@ from sglang.srt.lora.layers import FusedMoEWithLoRA
 from sglang.srt.runtime_context import SpawnRanks, get_flags, publish
 from sglang.srt.server_args import ServerArgs
 
-from moe_mlir import _sglang_formula, _sglang_layers
+from moe_mlir import _sglang, _sglang_formula, _sglang_layers
+from packing_on_cpu import treat_packing_as_compression
 
 EXPERTS, HIDDEN, WIDTH, TOP_K, TOKENS = 4, 256, 128, 3, 9
 #: Few large tiles are the least work for the interpreter.
@@ -100,7 +101,10 @@ def take_over(layer, device="cpu"):
     def describe_config(settings, weights, device):
         return _sglang_formula.describe_config(settings, weights, torch.device("cuda"))
 
-    with mock.patch.object(_sglang_layers, "describe_config", describe_config):
+    with (
+        mock.patch.object(_sglang_layers, "describe_config", describe_config),
+        treat_packing_as_compression(),
+    ):
         _sglang_layers.take_over(torch.nn.ModuleDict({"experts": layer}), device)
 
 
@@ -126,28 +130,34 @@ def compare(*, device="cpu", keeps_weights=False, interleaves=False, **settings)
 
 def replace_parameters():
     layer = make_layer()
-    take_over(layer)
     inputs = draw_inputs()
+    layer.w2_weight.copy_(layer.w2_weight.flip(0))
+    expected = run_triton(layer, *inputs)
+    layer.w2_weight.copy_(layer.w2_weight.flip(0))
+    take_over(layer)
     run_ours(layer, *inputs)
     layer.w2_weight = torch.nn.Parameter(layer.w2_weight.flip(0), requires_grad=False)
-    return run_ours(layer, *inputs), run_triton(layer, *inputs)
+    return run_ours(layer, *inputs), expected
 
 
 def compile_forward(**settings):
     layer = make_layer(**settings)
-    take_over(layer)
     inputs = draw_inputs()
     expected = run_triton(layer, *inputs)
+    take_over(layer)
     del os.environ["TORCHDYNAMO_DISABLE"]
     with torch.no_grad():
         return run_ours(torch.compile(layer, backend="aot_eager"), *inputs), expected
 
 
-def replay_graph(**settings):
+def replay_graph(dtype=None, **settings):
     """A graph that was captured before the weights were overwritten."""
     layer = make_layer(**settings)
     tokens, routing = draw_inputs()
     expected = run_triton(layer, tokens, routing)
+    if dtype:
+        layer.to(dtype).moe_runner_config.params_dtype = dtype
+        tokens = tokens.to(dtype)
     final = layer.w2_weight.cuda()
     layer.w2_weight.zero_()
     take_over(layer.cuda(), "cuda")
@@ -156,6 +166,7 @@ def replay_graph(**settings):
     with torch.cuda.graph(graph):
         output = run_ours(layer, tokens, routing)
     layer.w2_weight.copy_(final)
+    _sglang._before_forward()
     graph.replay()
     return output.cpu(), expected
 
@@ -163,15 +174,22 @@ def replay_graph(**settings):
 def call_twice(*, top_k=TOP_K, is_quantised=False, **settings):
     """Makes a call that differs from those the layer was compiled for."""
     layer = make_layer(**settings)
-    take_over(layer)
     tokens, routing = draw_inputs(top_k=top_k)
+    # SGLang's formula for floats on a CPU knows no other ranks.
+    routing.topk_ids.clamp_(min=-1 if "quantization" in settings else 0)
     expected = run_triton(layer, tokens, routing)
+    take_over(layer)
     quantised = sglang_shim.quantise_groups(tokens, 128) if is_quantised else None
     if is_quantised:
         tokens = torch.full_like(tokens, torch.nan)
     with override_config(TILES):
         layer(tokens, routing, quantised)
         return layer(tokens, routing, quantised), expected
+
+
+def compress(inner, **settings):
+    os.environ["MOE_MLIR_COMPRESSION"] = "always"
+    return globals()[inner](**settings)
 
 
 def run_idle_rank():

@@ -163,6 +163,41 @@ def test_layer_follows_a_replaced_parameter(run):
     assert_close(*outputs)
 
 
+def test_engine_updates_compressed_weights(serve):
+    environment = {"MOE_MLIR_COMPRESSION": "always"}
+    layers, log = serve(Checkpoint(), Checkpoint(seed=1), environment=environment)
+    assert len(layers) == LAYERS
+    assert f"{OURS}: float32, compressed" in log
+
+
+@pytest.mark.parametrize(
+    ("job", "settings"),
+    [
+        ("compare", {"with_bias": True}),
+        ("replace_parameters", {}),
+        ("compile_forward", {}),
+        ("call_twice", {"top_k": 2}),
+    ],
+)
+def test_compressed_layer(run, job, settings):
+    outputs, log = run("compress", inner=job, **settings)
+    assert_close(*outputs)
+    assert "float16, compressed" in log
+
+
+def test_memory_saver_keeps_the_weights_in_place(run):
+    outputs, log = run("compress", inner="compare", server={"enable_memory_saver": True})
+    assert_close(*outputs)
+    assert "in place, as the memory saver" in log
+
+
+@pytest.mark.gpu
+def test_graph_reads_updated_compressed_weights(run):
+    (output, expected), log = run("compress", inner="replay_graph", dtype=torch.bfloat16)
+    assert (output - expected).float().norm() < 0.015 * expected.float().norm()
+    assert "bfloat16, compressed" in log
+
+
 def test_layer_takes_no_tokens(run):
     output, _ = run("run_idle_rank")
     assert output.shape == (0, 256)

@@ -32,6 +32,7 @@ from vllm_jobs import (
 )
 
 CHANGES = ("reload", "move")
+COMPRESSED = {"environment": {"MOE_MLIR_COMPRESSION": "always"}, "says": ", compressed;"}
 TP = {"tensor_parallel_size": 2}
 EP = TP | {"enable_expert_parallel": True}
 DP = {"data_parallel_size": 2}
@@ -73,6 +74,9 @@ def list_model_jobs(version):
     """In float32, for whole generations."""
     jobs = {
         "qwen3": Job(steps=CHANGES, says="float32, in place", tries_settings=True),
+        "compressed": Job(steps=("reload",), **COMPRESSED),
+        "compressed-load": Job(steps=("load",), **COMPRESSED),
+        "compressed-mixtral": Job(Checkpoint("mixtral"), ours="routing", **COMPRESSED),
         "compiled": make_shared_job(version, arguments={"enforce_eager": False}),
         "shared-w4a16": make_shared_job(version, "w4a16"),
         "groups": Job(Checkpoint("glm4_moe"), ours="routing"),
@@ -120,6 +124,7 @@ def list_rank_jobs(version):
     if version != "0.26":
         balanced = {"arguments": EPLB, "ours": "experts", "says": "EPLB", "steps": ("repeat",)}
         jobs |= {f"eplb-{f}": make_format_job(f, **balanced) for f in ("fp8-block", "w4a16")}
+        jobs["eplb-compressed"] = Job(**balanced | COMPRESSED)
     return jobs
 
 
@@ -129,8 +134,11 @@ def list_graph_jobs(version):
         "arguments": ask_for_graphs(version) | {"enable_sleep_mode": True},
         "steps": ("sleep", *CHANGES, "discard"),
     }
+    awake = {"dtype": "bfloat16", "arguments": ask_for_graphs(version), **COMPRESSED}
     return {
-        "bf16": Job(**settings),
+        "bf16": Job(**settings, says="in place, as sleep mode"),
+        "compressed": Job(steps=("reload",), **awake),
+        "compressed-load": Job(steps=("load",), **awake),
         "shared": make_shared_job(version, **settings),
         "fp8": make_format_job("fp8-block", **settings),
         "awq": make_format_job("awq", **settings),
@@ -192,7 +200,7 @@ def test_captured_graphs_see_changed_weights(run_group, group, job):
 
 
 @pytest.mark.xdist_group("0.36-ranks")
-@pytest.mark.parametrize("job", ["eplb-fp8-block", "eplb-w4a16"])
+@pytest.mark.parametrize("job", ["eplb-fp8-block", "eplb-w4a16", "eplb-compressed"])
 def test_eplb_has_moved_experts(run_group, job):
     result = run_group("0.36-ranks").get_result(job)
     assert result["loaded"]["checksums"] != result["repeat"]["checksums"]

@@ -13,12 +13,15 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+import safetensors.torch
 import torch
 import vllm
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.plugins import load_general_plugins
 
 import moe_mlir
+from moe_mlir._mirrors import Mirror
+from packing_on_cpu import treat_packing_as_compression
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 RECORDED_ROWS = 64
@@ -86,6 +89,13 @@ def generate(llm, prompts, count):
     ]
 
 
+def list_stored(runner):
+    """The tensors that hold a layer's weights."""
+    mirrors = getattr(runner.moe_mlir, "_mirrors", None)
+    own = [p for p in runner.routed_experts.parameters() if not isinstance(p, Mirror)]
+    return own + (list(mirrors.tensors.values()) if mirrors else [])
+
+
 def observe(llm, observer, job):
     prompts = job["prompts"][RANK]
     observer.calls.clear()
@@ -93,7 +103,7 @@ def observe(llm, observer, job):
     prefill = observer.take_rows(sum(map(len, prompts)))
     generations = generate(llm, prompts, job["new_tokens"])
     decode = observer.take_rows(len(prompts))
-    parameters = [list(runner.routed_experts.parameters()) for runner in find_runners(llm)]
+    parameters = [list_stored(runner) for runner in find_runners(llm)]
     storages = [
         {p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in own}
         for own in parameters
@@ -110,6 +120,12 @@ def observe(llm, observer, job):
 
 def reload(llm, folder):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+
+
+def load(llm, folder):
+    """As trainers do, with no step before or after."""
+    weights = safetensors.torch.load_file(Path(folder, "model.safetensors"))
+    llm.apply_model(lambda model: model.load_weights(weights.items()))
 
 
 @torch.inference_mode()
@@ -160,7 +176,7 @@ def run(job, observer):
         llm.llm_engine.engine_core.shutdown()
 
 
-STEPS = {step.__name__: step for step in (reload, move, repeat, sleep, discard)}
+STEPS = {step.__name__: step for step in (reload, load, move, repeat, sleep, discard)}
 
 
 def main(folder):
@@ -174,7 +190,7 @@ def main(folder):
             store = (folder / f"{name}.store").as_uri()
             torch.distributed.init_process_group("gloo", store, rank=RANK, world_size=RANKS)
         try:
-            with mock.patch.dict(os.environ, job["environment"]):
+            with mock.patch.dict(os.environ, job["environment"]), treat_packing_as_compression():
                 result = run(job, observer)
         except Exception:
             if RANKS > 1:

@@ -47,7 +47,7 @@ class Job:
     ours: str | None = "gate"
     #: Further words that the log must have.
     says: str = ""
-    #: Of vllm_driver.py. `reload` and `discard` load the checkpoint of another seed.
+    #: Of vllm_driver.py. `reload`, `load` and `discard` load the checkpoint of another seed.
     steps: tuple[str, ...] = ()
     #: Whether the engine then builds the layers of vllm_layers.py.
     tries_settings: bool = False
@@ -133,7 +133,7 @@ class Engine:
         arguments |= {"model": str(self._write(job.checkpoint) / "model"), "dtype": job.dtype}
         if self._ranks > 1:
             arguments["distributed_executor_backend"] = "external_launcher"
-        reloads = {"reload", "discard"} & set(job.steps)
+        reloads = {"reload", "load", "discard"} & set(job.steps)
         return {
             "arguments": arguments,
             "environment": job.environment,
@@ -162,7 +162,7 @@ class Engine:
         assert job.says in line
         reference = load_reference(self._write(job.checkpoint))
         for step in "loaded", *job.steps:
-            if step in ("reload", "discard"):
+            if step in ("reload", "load", "discard"):
                 reference = load_reference(self._write(job.other_checkpoint))
             elif step == "move":
                 for layer in reference.model.layers:

@@ -69,6 +69,16 @@ static uint64_t permuteBytes(In in) {
   return result;
 }
 
+static uint64_t getByteDistances(In in) {
+  uint64_t result = 0;
+  for (uint64_t shift = 0; shift < 32; shift += 8) {
+    uint64_t lhs = in.u(0) >> shift & 0xff;
+    uint64_t rhs = in.u(1) >> shift & 0xff;
+    result |= (std::max(lhs, rhs) - std::min(lhs, rhs)) << shift;
+  }
+  return result;
+}
+
 static uint64_t insertField(In in) {
   uint64_t mask = ((uint64_t{1} << (in.raw(3) & 0xff)) - 1)
                   << (in.raw(2) & 0xff);
@@ -193,6 +203,7 @@ static Handler findOperation(const std::string &name, Type type) {
       INTEGER("shr", shiftRight(in)),
       INTEGER("shf", shiftFunnel(in)),
       INTEGER("prmt", permuteBytes(in)),
+      INTEGER("vabsdiff4", getByteDistances(in)),
       INTEGER("bfi", insertField(in)),
       INTEGER("bfe",
               extend(in.u(0) >> (in.raw(1) & 63),

@@ -66,6 +66,9 @@ struct Flags {
                  clEnumValN(moert::DType::F32, "f32", "No rounding"))};
   Text quantize{"quantize", cl::value_desc("format"),
                 cl::desc("Convert the experts to fp8, int8, w4a8 or w4a16")};
+  Opt<bool> fp8Activations{
+      "fp8-activations",
+      cl::desc("Round the inputs of quantised experts to fp8")};
   Opt<bool> inPlace{
       "in-place",
       cl::desc("Read the weights as they are stored, without packing them")};

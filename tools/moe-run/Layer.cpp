@@ -25,6 +25,9 @@ static Result<driver::ModelSource> getSource(const Options &o) {
   if (o.import.quantize)
     return fail("--quantize is for checkpoints; in ", o.model,
                 ", mark the weights as quantized");
+  if (o.import.fp8Activations)
+    return fail("--fp8-activations is for checkpoints; in ", o.model,
+                ", give the weights inputs");
   if (o.import.inPlace)
     return fail("--in-place is for checkpoints; in ", o.model,
                 ", put the weights in parameters");

@@ -180,6 +180,7 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
     o.import.layer = flags.layer;
   if (flags.dtype.getNumOccurrences())
     o.import.dtype = flags.dtype;
+  o.import.fp8Activations = flags.fp8Activations;
   o.import.quantize = moert::WeightFormat::fromName(flags.quantize);
   if (flags.quantize.getNumOccurrences() && !o.import.quantize)
     return fail("expected --quantize to be fp8, int8, w4a8 or w4a16, got '",

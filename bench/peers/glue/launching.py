@@ -19,8 +19,11 @@ def await_inputs(overlaps: tl.constexpr) -> None:
         cuda.gdc_launch_dependents()
 
 
-def launch(kernel: Any, elements: int, *arguments: Any, overlaps: bool) -> None:
+def launch(
+    kernel: Any, elements: int, *arguments: Any, overlaps: bool, least_block: int = 1
+) -> None:
     """The kernel's first parameter is a tensor, and its last two are `block` and `overlaps`."""
     first = arguments[0]
     overlaps = overlaps and first.is_cuda and torch.cuda.get_device_capability() >= _HOPPER
-    kernel[(triton.cdiv(elements, _BLOCK),)](*arguments, _BLOCK, overlaps, launch_pdl=overlaps)
+    block = max(_BLOCK, least_block)
+    kernel[(triton.cdiv(elements, block),)](*arguments, block, overlaps, launch_pdl=overlaps)

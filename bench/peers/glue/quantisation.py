@@ -23,26 +23,28 @@ def _quantise(
     copies: tl.constexpr,
     width: tl.constexpr,
     depth: tl.constexpr,
+    span: tl.constexpr,
     largest: tl.constexpr,
     block: tl.constexpr,
     overlaps: tl.constexpr,
 ) -> None:
     await_inputs(overlaps)
     per_row: tl.constexpr = width // depth
-    group = tl.program_id(0).to(tl.int64) * (block // depth) + tl.arange(0, block // depth)[:, None]
-    within = tl.arange(0, depth)[None, :]
+    group = tl.program_id(0).to(tl.int64) * (block // span) + tl.arange(0, block // span)[:, None]
+    within = tl.arange(0, span)[None, :]
     inside = group < num_groups
+    filled = inside & (within < depth) if span > depth else inside
     row, column = group // per_row, group % per_row
     if activates:
         if places is not None:
             row = tl.load(places + row, inside, other=0).to(tl.int64)
             group = row * per_row + column
         gates = source + row * width + group * depth + within
-        gate = tl.load(gates, inside).to(tl.float32)
-        up = tl.load(gates + width, inside).to(tl.float32)
+        gate = tl.load(gates, filled, other=0).to(tl.float32)
+        up = tl.load(gates + width, filled, other=0).to(tl.float32)
         tile = swiglu(gate, up)
     else:
-        tile = tl.load(source + group * depth + within, inside).to(tl.float32)
+        tile = tl.load(source + group * depth + within, filled, other=0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(tile), axis=1, keep_dims=True), 1e-10) / largest
     rounded = (tile * (1 / scale)).to(values.dtype.element_ty)
     first_slot = row * copies
@@ -50,7 +52,7 @@ def _quantise(
         if places is not None and not activates:
             row = tl.load(places + first_slot + copy, inside, other=0).to(tl.int64)
             group = row * per_row + column
-        tl.store(values + group * depth + within, rounded, inside)
+        tl.store(values + group * depth + within, rounded, filled)
         at = group
         if slab is not None:
             in_slab = row.to(tl.int32) % slab
@@ -79,6 +81,8 @@ def quantise(
     values = rows.new_empty(size, width, dtype=torch.float8_e4m3fn)
     scales = rows.new_empty(size, per_row, dtype=torch.float32)
     arguments = rows, places, values, scales, num_rows * per_row, slab
-    constants = activates, copies, width, depth, _LARGEST_FP8
-    launch(_quantise, num_rows * width, *arguments, *constants, overlaps=overlaps)
+    span = triton.next_power_of_2(depth)
+    constants = activates, copies, width, depth, span, _LARGEST_FP8
+    elements = num_rows * per_row * span
+    launch(_quantise, elements, *arguments, *constants, overlaps=overlaps, least_block=span)
     return values, scales.view(-1, per_row, slab).mT if slab else scales

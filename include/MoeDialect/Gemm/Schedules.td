@@ -93,6 +93,8 @@ def Gemm_Sm90ScheduleAttr : Gemm_Schedule<"Sm90", "sm90"> {
     | `consumers` | The warpgroups that multiply: 1 or 2 |
     | `ping_pong` | At 1 the consumers take tiles in turn, so that one stores while the other multiplies. At 0 they share each tile's columns |
     | `cluster_size` | At 2 a cluster of two blocks shares a tile's tokens out, and multicasts its weights |
+    | `rows_as_a` | At 1 the tokens are `wgmma`'s A operand, 64 at a time, so that a thread has few of their scales to apply |
+    | `lookahead` | At 1 a consumer waits for the next stage, and decodes its first weights, while a stage's last MMAs run |
     | `dynamic_scheduler` | At 1 the tile scheduler is dynamic: blocks claim their next tile from a counter, which keeps tiles that share data together in time. It is only for routed experts |
     | `evict_first` | At 1 the weights are the first to leave L2 |
     | `prefetch` | At 1 blocks bring the first weights into L2 while they wait for the previous kernel |

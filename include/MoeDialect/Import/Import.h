@@ -28,6 +28,9 @@ struct ImportOptions {
   /// Whether the checkpoint's tensors become parameters, which are read in
   /// place.
   bool inPlace = false;
+  /// Whether quantised experts get inputs of e4m3, if their format asks for
+  /// none.
+  bool fp8Activations = false;
 };
 
 struct ImportedLayer {
@@ -85,7 +88,7 @@ struct StackedRouting {
 };
 
 /// Who owns the weights: the loader packs them, or they are parameters.
-enum class Storage : uint8_t { Loaded, InPlace, Repacked };
+enum class Storage : uint8_t { Loaded, InPlace, Repacked, Compact };
 
 /// What the shapes of stacked tensors leave open about a layer. The tensors are
 ///

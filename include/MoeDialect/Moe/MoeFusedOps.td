@@ -246,6 +246,9 @@ def Moe_PackedWeightOp : Moe_Op<"packed_weight",
     are read in place stay as they are, and a kernel brings each block into the
     layout as it loads it.
 
+    The escapes of `compact` weights are not in those rows. All share one plane,
+    whose address is in the parameter `escapes`.
+
     ```mlir
     moe.weight @gate : tensor<8x32x64xbf16>
     moe.weight @up : tensor<8x32x64xbf16>
@@ -257,9 +260,11 @@ def Moe_PackedWeightOp : Moe_Op<"packed_weight",
                        FlatSymbolRefArrayAttr:$weights,
                        Moe_LayoutAttr:$layout,
                        OptionalAttr<FlatSymbolRefAttr>:$into,
-                       OptionalAttr<ConfinedAttr<I64Attr, [IntNonNegative]>>:$offset);
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntNonNegative]>>:$offset,
+                       OptionalAttr<FlatSymbolRefAttr>:$escapes);
   let assemblyFormat = [{
-    $sym_name `=` $weights `layout` $layout (`into` $into^ `at` $offset)? attr-dict
+    $sym_name `=` $weights `layout` $layout (`into` $into^ `at` $offset)?
+    (`escapes` $escapes^)? attr-dict
   }];
   let extraClassDeclaration = [{
     /// The shape in memory. The values' is without the last dimension if that

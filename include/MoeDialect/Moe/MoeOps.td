@@ -57,6 +57,7 @@ def Moe_WeightOp : Moe_Op<"weight",
     A weight `in` parameters is not loaded. It has a `#moe.view` for each plane,
     through which kernels read it in place. If it is a `repacked` matrix, a
     kernel packs it first; one that quantises floats then has only their view.
+    If it is `compact` and gets compressed, it keeps no room for escapes.
     Either all weights of a layer are in parameters, or none.
 
     Passes add the rest. With `shard`, the type is that of one rank's part. With
@@ -86,14 +87,14 @@ def Moe_WeightOp : Moe_Op<"weight",
                        OptionalAttr<Moe_QuantAttr>:$format,
                        OptionalAttr<Moe_ScalingAttr>:$inputs,
                        OptionalAttr<TypedArrayAttrBase<Moe_ViewAttr, "views">>:$views,
-                       UnitAttr:$repacked);
+                       UnitAttr:$repacked, UnitAttr:$compact);
   let assemblyFormat = [{
     $sym_name `:` $type (`from` $source^)? (`part` $part^ `of` $parts)?
     (`interleaved` $interleaved^)? (`transposed` $transposed^)?
     (`quantized` $format^)? (`inputs` $inputs^)?
     (`placed` $placed^)? (`state` $state^)?
     (`appending` $appending^)? (`shard` $shard^)?
-    (`in` $views^)? (`repacked` $repacked^)? attr-dict
+    (`in` $views^)? (`repacked` $repacked^)? (`compact` $compact^)? attr-dict
   }];
   let extraClassDeclaration = [{
     /// The name of the checkpoint's tensor, possibly holding `{e}`.

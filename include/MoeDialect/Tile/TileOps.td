@@ -114,6 +114,23 @@ def Tile_ParameterOp : Tile_Op<"parameter",
   let assemblyFormat = "$parameter attr-dict `:` type($result)";
 }
 
+def Tile_IndirectOp : Tile_Op<"indirect", [Pure]> {
+  let summary = "In a kernel, the buffer at an address that memory holds";
+  let description = [{
+    The address may change between launches, even those of one CUDA graph.
+
+    ```mlir
+    func.func @use(%address: memref<1xi64>) {
+      %records = tile.indirect %address : memref<1xi64> to memref<8x32xi32>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins StaticShapeMemRefOf<[I64]>:$address);
+  let results = (outs Tile_StaticBuffer:$result);
+  let assemblyFormat = "$address attr-dict `:` type($address) `to` type($result)";
+}
+
 //===----------------------------------------------------------------------===//
 // Kernels
 //===----------------------------------------------------------------------===//

@@ -8,6 +8,12 @@ using namespace mlir;
 using namespace mlir::moe;
 using namespace moert::compression;
 
+CompressedPlanes CompressedPlanes::resolve(TileBuilder &b) const {
+  return {values, indirectType
+                      ? tile::IndirectOp::create(b, indirectType, escapes)
+                      : escapes};
+}
+
 Vals CompressedPlanes::locateRecord(Val slot, Val number, Val word) const {
   KernelBuilder &b = slot.builder();
   ArrayRef<int64_t> shape = cast<MemRefType>(escapes.getType()).getShape();

@@ -11,6 +11,12 @@ namespace mlir::moe {
 struct CompressedPlanes {
   Value values;
   Value escapes;
+  /// If it is not null, `escapes` only holds the address of a buffer of this
+  /// type.
+  MemRefType indirectType{};
+
+  /// Inside a kernel, the same without that indirection.
+  CompressedPlanes resolve(TileBuilder &b) const;
 
   /// The indices in `escapes` of a word of a record. They are valid for any
   /// `number`, as a tile may reach into a slot that was never filled.

@@ -26,6 +26,13 @@ Value moe::getPointer(Value buffer) {
   return buffer.getDefiningOp<UnrealizedConversionCastOp>().getOperand(0);
 }
 
+Value moe::lowerIndirect(KernelBuilder &b, Value address, Type bufferType) {
+  Value holder = getPointer(address);
+  return viewAsBuffer(
+      b, LLVM::LoadOp::create(b, holder.getType(), holder, sizeof(uint64_t)),
+      bufferType);
+}
+
 int64_t moe::getElementBytes(Value buffer) {
   return cast<MemRefType>(buffer.getType()).getElementTypeBitWidth() / 8;
 }

@@ -37,6 +37,8 @@ int64_t getColumnStride(Value buffer);
 /// The most elements that divide the start of every row, and lie side by side.
 int64_t getRunAlignment(Value buffer);
 
+Value lowerIndirect(KernelBuilder &b, Value address, Type bufferType);
+
 int64_t getElementBytes(Value buffer);
 int64_t getRowWidth(Value buffer);
 

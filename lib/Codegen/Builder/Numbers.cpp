@@ -144,18 +144,18 @@ Val moe::narrowInteger(Val value, Type element) {
                    : value;
 }
 
-/// Both halves of a word are scattered alike.
 Val moe::extractValue(Val words, Val shift, const moert::WeightLayout &layout,
                       const CodecSpec &codec) {
   if (!layout.scattersBits(codec))
     return words >> shift;
   KernelBuilder &b = words.builder();
-  Val half = words >> (shift & 16);
+  int64_t period = layout.getScatterPeriod(codec);
+  Val own = words >> (shift & -period);
   Val value = b.i32(0);
-  for (int64_t inHalf = 0; inHalf < 16; inHalf += codec.bits)
-    for (auto [bit, place] : llvm::enumerate(layout.locateBits(codec, inHalf)))
-      value = value | select(shift % 16 == inHalf, ((half >> place) & 1) << bit,
-                             b.i32(0));
+  for (int64_t first = 0; first < period; first += codec.bits)
+    for (auto [bit, place] : llvm::enumerate(layout.locateBits(codec, first)))
+      value = value | select(shift % period == first,
+                             ((own >> place) & 1) << bit, b.i32(0));
   return value;
 }
 

@@ -254,6 +254,10 @@ static Lanes getLanes(KernelBuilder &b) {
   return {b.i32(0), 1, [](Val value) { return value; }};
 }
 
+static Value lower(KernelBuilder &b, tile::IndirectOp op) {
+  return lowerIndirect(b, op.getAddress(), op.getType());
+}
+
 static Value lower(KernelBuilder &b, tile::PeerOp op) {
   return lowerPeer(b, op);
 }
@@ -328,12 +332,13 @@ LogicalResult moe::lowerToCpu(tile::KernelOp kernel, KernelTable &table) {
     llvm::TypeSwitch<Operation *>(op)
         .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::DiscardOp,
               tile::IotaOp, tile::RoundOp, tile::ScanOp, tile::BufferOp,
-              tile::PeerOp, tile::SignalOp, tile::WaitOp>([&](auto concrete) {
-          b.setInsertionPoint(op);
-          if (Value result = lower(b, concrete))
-            op->getResult(0).replaceAllUsesWith(result);
-          op->erase();
-        });
+              tile::IndirectOp, tile::PeerOp, tile::SignalOp, tile::WaitOp>(
+            [&](auto concrete) {
+              b.setInsertionPoint(op);
+              if (Value result = lower(b, concrete))
+                op->getResult(0).replaceAllUsesWith(result);
+              op->erase();
+            });
   });
 
   // A GEMM's tiles are long; the items of other kernels are taken in batches.

@@ -23,14 +23,23 @@ static int getMissingExponent(const MmaTypes &types) {
          types.format->getCodec().getExponentBias();
 }
 
-/// In bf16 a scale can supply most of what is missing, and so save a
-/// multiplication. It then overflows from 2^50 on, and weights under 2^-78 lose
-/// bits.
+/// Floats of 4 bits become e4m3 as high in its range as they fit, which leaves
+/// room for folded exponents.
+constexpr int kHeadroom = 6;
+
 int moe::getDeferredExponent(const MmaTypes &types) {
-  return types.rowType.isBF16() && types.hasScales() &&
-                 types.format->getCodec().kind == CodecSpec::Kind::Float
-             ? 48
-             : 0;
+  if (!types.dequantises())
+    return 0;
+  bool isFloat = types.format->getCodec().kind == CodecSpec::Kind::Float;
+  if (types.rowType.isInteger())
+    return types.format->hasZeros ? 0 : -4;
+  // The bits of an integer below 16 are an e4m3 of 2^-9 times as much.
+  if (isQuantisedType(types.rowType))
+    return isFloat ? -kHeadroom : 9;
+  // In bf16 a scale can supply most of what is missing, and so save a
+  // multiplication. It then overflows from 2^50 on, and weights under 2^-78
+  // lose bits.
+  return types.rowType.isBF16() && types.hasScales() && isFloat ? 48 : 0;
 }
 
 Val Dequantizer::getWord(int64_t panel, int64_t block, int64_t index) {
@@ -44,13 +53,52 @@ Val Dequantizer::makePair(Val low, Val high) {
   return ptx::roundToPair(b, types.rowType, low, high);
 }
 
-/// With 128 added, no byte borrows from its neighbour.
-Val Dequantizer::toBytes(Val word, int64_t shift, Val zero) {
-  Val offset = zero ? b.cast<arith::FPToSIOp>(zero, b.getI32Type())
-                    : b.i32(codec.zeroPoint);
-  return (((word >> shift) & inBytes((1 << codec.bits) - 1)) +
-          (b.i32(128) - offset) * inBytes(1)) ^
+Val Dequantizer::getZeroPoint(Val zero) {
+  return zero ? b.cast<arith::FPToSIOp>(zero, b.getI32Type())
+              : b.i32(codec.zeroPoint);
+}
+
+/// Without a zero point, a value in a byte's upper half needs only its first
+/// bit flipped. Otherwise 128 is added, so that no byte borrows from its
+/// neighbour.
+Val Dequantizer::toInt8(Val word, int64_t shift, Val zero) {
+  if (!zero)
+    return ((word << (4 - shift)) & inBytes(0xf0)) ^ inBytes(128);
+  return (((word >> shift) & inBytes(15)) +
+          (b.i32(128) - getZeroPoint(zero)) * inBytes(1)) ^
          inBytes(128);
+}
+
+Val Dequantizer::integersToE4m3(Val word, int64_t shift, Val zero) {
+  Val values = (word >> shift) & inBytes(15);
+  Val zeros = getZeroPoint(zero) * inBytes(1);
+  return ptx::getByteDistances(b, values, zeros) |
+         ((zeros + inBytes(127) - values) & inBytes(128));
+}
+
+/// A byte permutation looks the magnitudes up, in a table that is lower by
+/// `gap` powers of two. Where its least would not be normal, all count as zero.
+Val Dequantizer::lookUpE4m3(Val word, int64_t shift, Val gap) {
+  const CodecSpec &e4m3 = moert::getSpec(Codec::E4M3);
+  int step = 1 << e4m3.getMantissaBits();
+  std::array<uint32_t, 2> entries{}, steps{};
+  for (uint8_t value = 1, code = 0; value < 8; ++value) {
+    while (e4m3.decode(code) < std::ldexp(codec.decode(value), kHeadroom))
+      ++code;
+    entries[value / 4] |= uint32_t{code} << value % 4 * 8;
+    steps[value / 4] |= step << value % 4 * 8;
+  }
+  int leastExponent = static_cast<int>(entries[0] >> 8 & 0xff) / step;
+  Vals table;
+  for (auto [bytes, perGap] : llvm::zip(entries, steps))
+    table.push_back(select(gap < leastExponent,
+                           gap * -static_cast<int32_t>(perGap) +
+                               static_cast<int32_t>(bytes),
+                           b.i32(0)));
+  std::vector<int> places = layout.locateBits(codec, shift);
+  return ptx::permuteBytes(b, table[0], table[1],
+                           (word & 0x77777777) >> places[0]) |
+         ((word << (7 - places.back())) & inBytes(128));
 }
 
 /// With its fields in their places, a value is itself over a power of two,
@@ -113,9 +161,19 @@ Vals Dequantizer::getFragment(int64_t panel, int64_t depth) {
                               (b.laneId() % 4 + index / 2 * 4) * fragment +
                                   element);
     };
+    if (fragment == 4 && codec.kind == CodecSpec::Kind::Float) {
+      registers.push_back(
+          lookUpE4m3(word, shift,
+                     types.foldsExponents()
+                         ? scales.getExponentGap(panel, index % 2, depth)
+                         : b.i32(0)));
+      continue;
+    }
     Scales::Entry low = getEntry(0);
     if (fragment == 4) {
-      registers.push_back(toBytes(word, shift, low.zero));
+      registers.push_back(types.rowType.isInteger()
+                              ? toInt8(word, shift, low.zero)
+                              : integersToE4m3(word, shift, low.zero));
       continue;
     }
     Scales::Entry high = getEntry(1);

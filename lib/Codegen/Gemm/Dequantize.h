@@ -13,7 +13,8 @@ int getDeferredExponent(const MmaTypes &types);
 
 /// Dequantises a stage's weights to the type of the rows. They are packed so
 /// that a thread reads just its own, and a shift and a mask give all those of a
-/// register. Values of 16 bits are scaled here; those of 8 bits cannot be.
+/// register. Values of 16 bits are scaled here; those of 8 bits only by folded
+/// exponents.
 class Dequantizer {
 public:
   /// Loads this thread's four words of one of the stage's blocks of weights.
@@ -30,7 +31,10 @@ public:
 
 private:
   Val getWord(int64_t panel, int64_t block, int64_t index);
-  Val toBytes(Val word, int64_t shift, Val zero);
+  Val toInt8(Val word, int64_t shift, Val zero);
+  Val integersToE4m3(Val word, int64_t shift, Val zero);
+  Val lookUpE4m3(Val word, int64_t shift, Val gap);
+  Val getZeroPoint(Val zero);
   Val toPair(Val word, int64_t shift, Val zeros);
   Val widenFloats(Val word, int64_t shift);
   Val makePair(Val low, Val high);

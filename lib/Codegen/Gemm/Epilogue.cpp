@@ -58,18 +58,24 @@ LogicalResult Epilogue::verify(tile::MatmulOp matmul) {
 Epilogue::Epilogue(GpuBuilder &b, const GemmTile &tile,
                    const FragmentLayout &fragments, const ConsumerThread &self)
     : b(b), tile(tile), self(self), matmul(tile.matmul), fragments(fragments),
-      numColumns(matmul.getNumColumns() / fragments.numWarpgroups),
-      numSlots(numColumns / kWarpSize) {
+      share(b, fragments, matmul.getNumProjections(), self.thread),
+      numColumns(share.getNumColumns()) {
   Val lastRow = tile.numRows - 1;
-  for (int64_t first = 0; first < fragments.rows; first += kWarpSize) {
+  for (int64_t index : llvm::seq(share.getNumKept())) {
     IRMapping &values = scalars.emplace_back(tile.mapping());
-    Val row = tile.firstRow + min(b.laneId() + first, lastRow);
+    Val row = tile.firstRow + min(share.getKeptRow(index), lastRow);
     values.map(matmul.getBody()->getArgument(0), row.get());
     for (Operation &op : getOwnOps(matmul))
       if (isScalarOp(&op))
         emitScalarOp(b, &op, values);
   }
-  // What all rows share, such as a bias, is read once, before the sums.
+  // With rows as A, they would take too many registers from the mainloop.
+  if (!fragments.hasRowsAsA)
+    loadCommonRuns();
+}
+
+/// What all rows share, such as a bias, is read once.
+void Epilogue::loadCommonRuns() {
   for (Operation &op : getOwnOps(matmul))
     if (auto load = dyn_cast<tile::LoadOp>(op);
         load && !isScalarOp(load) && !variesByRow(load, matmul.getBody()))
@@ -82,14 +88,6 @@ Val Epilogue::loadRun(tile::LoadOp load, const Row &row) {
     elements.append(b.loadElements(tile[load.getBuffer()], offset, 1, mask));
   });
   return b.pack(elements);
-}
-
-Val Epilogue::getSlotColumn(Val slot) const {
-  Val warp = self.thread / kWarpSize;
-  // With two projections the halves of a panel are the projections.
-  if (matmul.getNumProjections() == 2)
-    return slot * 32 + warp * 8;
-  return slot / 2 * 64 + warp * 16 + slot % 2 * 8;
 }
 
 Val Epilogue::lookup(const Row &row, Value value) {
@@ -106,9 +104,8 @@ void Epilogue::forEachElement(AccessOp op, const Row &row,
   for (Value index : op.getIndices())
     indices.push_back(lookup(row, index));
   Val start = getElementOffset(b, buffer, indices);
-  for (int64_t slot = 0; slot < numSlots; ++slot) {
-    Val position =
-        self.share * numColumns + getSlotColumn(b.i32(slot)) + b.laneId() / 4;
+  for (int64_t slot : llvm::seq(share.getNumSlots())) {
+    Val position = self.share * numColumns + share.getColumn(slot);
     Val inRow =
         getRowMask(buffer, indices.back(), matmul.getNumColumns(), position);
     visit(slot,
@@ -118,20 +115,17 @@ void Epilogue::forEachElement(AccessOp op, const Row &row,
   }
 }
 
-Epilogue::Row Epilogue::evaluate(AccumulatorView &accumulators, int64_t j,
-                                 int64_t e) {
+Epilogue::Row Epilogue::evaluate(AccumulatorView &accumulators, int64_t own) {
   Block *body = matmul.getBody();
-  Val inTile = b.laneId() % 4 * 2 + (8 * j + e);
+  Val inTile = share.getRow(own);
   Row row{tile.firstRow + inTile, inTile < tile.numRows, {}};
   row.values.map(body->getArgument(0), row.index.get());
 
   int64_t numProjections = matmul.getNumProjections();
   for (int64_t projection = 0; projection < numProjections; ++projection) {
     Vals sums;
-    for (int64_t slot = 0; slot < numSlots; ++slot) {
-      int64_t half = slot * numProjections + projection;
-      sums.push_back(accumulators.read(half / 2, half % 2, j, e));
-    }
+    for (int64_t slot : llvm::seq(share.getNumSlots()))
+      sums.push_back(share.read(accumulators, own, slot, projection));
     row.values.map(body->getArgument(1 + projection), b.pack(sums).get());
   }
 
@@ -144,8 +138,8 @@ Epilogue::Row Epilogue::evaluate(AccumulatorView &accumulators, int64_t j,
       if (!variesByRow(result, body) ||
           llvm::all_of(result.getUsers(), isScalarOp))
         continue;
-      value = b.shuffleAny(b.wrap(scalars[8 * j / kWarpSize].lookup(result)),
-                           inTile % kWarpSize);
+      auto [index, lane] = share.findKeeper(own);
+      value = b.shuffleAny(b.wrap(scalars[index].lookup(result)), lane);
     } else if (auto load = dyn_cast<tile::LoadOp>(op)) {
       if (!variesByRow(result, body))
         continue;
@@ -174,34 +168,22 @@ bool Epilogue::isStaged(tile::StoreOp store) const {
          !variesByRow(store.getIndices()[1], body);
 }
 
-/// Puts 16 rows of `value` into shared memory, in chunks of 8 columns. `rows`
-/// are this thread's four, in the order (j, e).
-void Epilogue::transpose(Value value, Type element, ArrayRef<Row> rows,
-                         function_ref<Val(Val, Val)> addressOf) {
-  // Each register is an 8 x 8 matrix of columns by rows, stored transposed.
-  // Lane 8 m + i gives the address of row i of matrix m.
-
-  int64_t slotsAtOnce = std::min<int64_t>(numSlots, 2);
-  for (int64_t first = 0; first < numSlots; first += slotsAtOnce) {
-    Val ownSlot = b.laneId() / 16 % slotsAtOnce + first;
-    Val address = addressOf(b.laneId() % 16, getSlotColumn(ownSlot) / 8);
-    Vals matrices;
-    for (int64_t slot = first; slot < first + slotsAtOnce; ++slot)
-      for (int64_t j = 0; j < 2; ++j) {
-        Val low = lookup(rows[2 * j], value)[slot];
-        Val high = lookup(rows[2 * j + 1], value)[slot];
-        matrices.push_back(ptx::roundToPair(b, element, low, high));
-      }
-    ptx::storeMatricesTransposed(b, address, matrices);
-  }
+void Epilogue::stage(Value value, Type element, ArrayRef<Row> rows,
+                     function_ref<Val(Val, Val)> addressOf) {
+  Vals values;
+  for (const Row &row : rows)
+    values.push_back(lookup(row, value));
+  share.stage(values, element, addressOf);
 }
 
-/// `rows` are this thread's four of each 16 from `firstRow` on.
+/// `rows` are this thread's from `firstRow` on.
 void Epilogue::storeStaged(tile::StoreOp store, ArrayRef<Row> rows,
                            int64_t firstRow) {
   Value buffer = tile[store.getBuffer()];
   int64_t chunksPerRow = numColumns / 8;
-  auto numRows = static_cast<int64_t>(4 * rows.size());
+  int64_t step = fragments.getStagedRows();
+  int64_t numRows =
+      static_cast<int64_t>(rows.size()) / share.countOwnRows(step) * step;
   // Swizzled so that the same chunk of 8 neighbouring rows meets all banks.
   auto addressOf = [&](Val row, Val chunk) {
     Val turn = chunksPerRow >= 8 ? row % 8 : row / 2 % 4;
@@ -211,12 +193,12 @@ void Epilogue::storeStaged(tile::StoreOp store, ArrayRef<Row> rows,
   // The barriers order the last tile's reads before these writes, and those
   // before the reads below.
   ptx::syncAtBarrier(b, self.consumer + kFirstEpilogueBarrier, kWarpgroupSize);
-  for (int64_t first = 0; first < numRows; first += 16)
-    transpose(store.getValue(), getElementTypeOrSelf(buffer),
-              rows.slice(first / 4, 4), [&](Val row, Val chunk) {
-                return addressOf(row, chunk) +
-                       first * chunksPerRow * kChunkBytes;
-              });
+  for (int64_t first = 0; first < numRows; first += step)
+    stage(store.getValue(), getElementTypeOrSelf(buffer),
+          rows.slice(share.countOwnRows(first), share.countOwnRows(step)),
+          [&](Val row, Val chunk) {
+            return addressOf(row, chunk) + first * chunksPerRow * kChunkBytes;
+          });
   ptx::syncAtBarrier(b, self.consumer + kFirstEpilogueBarrier, kWarpgroupSize);
 
   int64_t numChunks = numRows * chunksPerRow;
@@ -240,9 +222,9 @@ SmallVector<Epilogue::Row> Epilogue::evaluateRows(AccumulatorView &accumulators,
                                                   int64_t first,
                                                   int64_t count) {
   SmallVector<Row> rows;
-  for (int64_t j = first / 8; j < (first + count) / 8; ++j)
-    for (int64_t e = 0; e < 2; ++e)
-      rows.push_back(evaluate(accumulators, j, e));
+  for (int64_t own :
+       llvm::seq(share.countOwnRows(first), share.countOwnRows(first + count)))
+    rows.push_back(evaluate(accumulators, own));
   return rows;
 }
 
@@ -252,6 +234,7 @@ void Epilogue::emitQuantised(AccumulatorView &accumulators,
                              tile::RoundOp rounding) {
   int64_t rowBytes = fragments.getWholeRowBytes(tile.types);
   int64_t numRows = fragments.getWholeRows();
+  int64_t step = fragments.getStagedRows();
   int64_t numWarpgroups = fragments.numWarpgroups;
   Val staging =
       self.stagingAddress - self.share * (numRows * rowBytes / numWarpgroups);
@@ -264,14 +247,13 @@ void Epilogue::emitQuantised(AccumulatorView &accumulators,
       // Orders the last tile's reads before these writes.
       synchronise();
       int64_t end = std::min(first + numRows, fragments.rows);
-      for (int64_t at = first; at < end; at += 16)
+      for (int64_t at = first; at < end; at += step)
         b.when(at == first ? Val() : tile.numRows > at, [&] {
-          transpose(rounding.getInput(), rounding.getPrecision(),
-                    evaluateRows(accumulators, at, 16),
-                    [&](Val row, Val chunk) {
-                      return staging + (row + (at - first)) * rowBytes +
-                             (self.share * numColumns + chunk * 8) * 2;
-                    });
+          stage(rounding.getInput(), rounding.getPrecision(),
+                evaluateRows(accumulators, at, step), [&](Val row, Val chunk) {
+                  return staging + (row + (at - first)) * rowBytes +
+                         (self.share * numColumns + chunk * 8) * 2;
+                });
         });
       synchronise();
       emitWholeRows(b, tile, fragments, staging,
@@ -282,6 +264,8 @@ void Epilogue::emitQuantised(AccumulatorView &accumulators,
 }
 
 void Epilogue::emit(AccumulatorView &accumulators) {
+  if (fragments.hasRowsAsA)
+    loadCommonRuns();
   if (tile::RoundOp rounding = matmul.getRounding())
     return emitQuantised(accumulators, rounding);
   auto stores = llvm::to_vector(matmul.getOps<tile::StoreOp>());
@@ -290,6 +274,8 @@ void Epilogue::emit(AccumulatorView &accumulators) {
   // As many as fill the staging tile, which is sized for 128 columns.
   int64_t rowsAtOnce =
       anyStaged ? fragments.getStagedRows() * (numColumns < 128 ? 2 : 1) : 8;
+  if (fragments.hasRowsAsA)
+    rowsAtOnce = kPanelRows;
   for (int64_t first = 0; first < fragments.rows; first += rowsAtOnce) {
     b.when(tile.numRows > first, [&] {
       SmallVector<Row> rows = evaluateRows(

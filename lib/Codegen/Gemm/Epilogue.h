@@ -4,6 +4,7 @@
 #define CODEGEN_GEMM_EPILOGUE_H
 
 #include "Codegen/Gemm/GemmTile.h"
+#include "Codegen/Gemm/ThreadShare.h"
 
 namespace mlir::moe {
 
@@ -23,7 +24,7 @@ struct ConsumerThread {
 
 /// Runs the body of a `tile.matmul` where the sums already are. A thread
 /// evaluates it for its own rows, on a short vector of its own columns. Results
-/// of 16 bits are transposed through shared memory, to leave in whole rows;
+/// of 16 bits pass through shared memory, to leave in whole rows;
 /// so is the input of a `tile.round`, for the ops after it.
 class Epilogue {
 public:
@@ -47,7 +48,8 @@ private:
   };
 
   Val loadRun(tile::LoadOp load, const Row &row);
-  Row evaluate(AccumulatorView &accumulators, int64_t j, int64_t e);
+  void loadCommonRuns();
+  Row evaluate(AccumulatorView &accumulators, int64_t own);
   Val lookup(const Row &row, Value value);
   using ElementVisitor = function_ref<void(int64_t slot, Val offset, Val mask)>;
   template <typename AccessOp>
@@ -55,26 +57,22 @@ private:
 
   SmallVector<Row> evaluateRows(AccumulatorView &accumulators, int64_t first,
                                 int64_t count);
-  void transpose(Value value, Type element, ArrayRef<Row> rows,
-                 function_ref<Val(Val row, Val chunk)> addressOf);
+  void stage(Value value, Type element, ArrayRef<Row> rows,
+             function_ref<Val(Val row, Val chunk)> addressOf);
   void emitQuantised(AccumulatorView &accumulators, tile::RoundOp rounding);
 
   bool isStaged(tile::StoreOp store) const;
   void storeStaged(tile::StoreOp store, ArrayRef<Row> rows, int64_t firstRow);
-
-  /// The first of the 8 columns that a warp holds in a slot, within the
-  /// consumer's columns.
-  Val getSlotColumn(Val slot) const;
 
   GpuBuilder &b;
   const GemmTile &tile;
   ConsumerThread self;
   mutable tile::MatmulOp matmul;
   FragmentLayout fragments;
-  /// A consumer's columns, and how many of them one thread holds.
+  ThreadShare share;
+  /// The consumer's.
   int64_t numColumns;
-  int64_t numSlots;
-  /// Lane l holds, in element i, the scalars of row 32 i + l.
+  /// Those of the rows that this lane keeps.
   SmallVector<IRMapping> scalars;
 };
 

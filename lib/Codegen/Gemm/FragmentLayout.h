@@ -17,25 +17,38 @@ constexpr int64_t kInterleave = 8;
 /// What one thread moves at a time, and a swizzle moves as one.
 constexpr int64_t kChunkBytes = 16;
 
-/// Weights are the MMA's A operand and tokens its N dimension, which goes down
-/// to 8 and follows the tokens that a tile really has. For each of its panels,
-/// thread `32 w + 4 g + c` of a warpgroup holds the sums of the weight rows
-/// `16 w + 8 half + g` with the rows `8 j + 2 c + e`, for half and e in {0, 1}.
-/// That is so for wgmma and for mma.m16n8 (PTX ISA, "Register Fragments").
+/// Sums come in *sets*, each for 64 rows of the MMA's A operand. In a set,
+/// thread `32 w + 4 g + c` of a warpgroup holds the sums of A's rows `16 w + 8
+/// half + g` with B's rows `8 j + 2 c + e`, for half and e in {0, 1}. That is
+/// so for wgmma and for mma.m16n8 (PTX ISA, "Register Fragments").
+///
+/// A is usually a panel of weights, as B's rows go down to 8 and can follow the
+/// tokens that a tile really has.
 struct FragmentLayout {
   /// One block's part of a tile.
   int64_t rows;
   int64_t columns;
   /// The warpgroups that share its columns out.
   int64_t numWarpgroups;
+  /// Whether A is 64 of the tile's rows instead, and B a warpgroup's panels.
+  bool hasRowsAsA = false;
 
   /// Of one warpgroup, and of one thread.
   int64_t getNumPanels() const { return columns / kPanelRows / numWarpgroups; }
   int64_t getNumAccumulators() const { return getNumPanels() * rows / 2; }
+  /// The sets that `numRows` of the tile take, and B's rows in each.
+  int64_t getNumSets(int64_t numRows) const {
+    return hasRowsAsA ? numRows / kPanelRows : getNumPanels();
+  }
+  int64_t getSetWidth(int64_t numRows) const {
+    return hasRowsAsA ? columns / numWarpgroups : numRows;
+  }
 
   /// Rows that pass through a warpgroup's staging tile in shared memory at a
   /// time; 0 if results are stored straight from registers.
   int64_t getStagedRows() const {
+    if (hasRowsAsA)
+      return kPanelRows;
     return rows >= 32 && rows % 16 == 0 ? 16 : 0;
   }
   /// To quantise the output: the whole rows that the warpgroups stage at a
@@ -58,8 +71,8 @@ struct FragmentLayout {
 class AccumulatorView {
 public:
   virtual ~AccumulatorView() = default;
-  /// This thread's f32 sum in a panel, with the indices of `FragmentLayout`.
-  virtual Val read(int64_t panel, int64_t half, int64_t j, int64_t e) = 0;
+  /// This thread's f32 sum in a set, with the indices of `FragmentLayout`.
+  virtual Val read(int64_t set, int64_t half, int64_t j, int64_t e) = 0;
 };
 
 } // namespace mlir::moe

@@ -2,6 +2,7 @@
 
 #include "Codegen/Gemm/GemmTile.h"
 
+#include "Codegen/Builder/Memory.h"
 #include "Codegen/Gpu/WarpLowering.h"
 
 using namespace mlir;
@@ -46,6 +47,10 @@ bool moe::isScalarOp(Operation *op) {
 
 void moe::emitScalarOp(GpuBuilder &b, Operation *op, IRMapping &values,
                        LoadKind kind) {
+  if (auto indirect = dyn_cast<tile::IndirectOp>(op))
+    return values.map(indirect.getResult(),
+                      lowerIndirect(b, values.lookup(indirect.getAddress()),
+                                    indirect.getType()));
   auto load = dyn_cast<tile::LoadOp>(op);
   if (!load) {
     b.clone(*op, values);

@@ -64,9 +64,9 @@ std::string MmaTypes::findObstacle(int64_t depth) const {
     return inputGroup ? "expected scales only for rows of 8 bits" : "";
   if (!format || format->isActOrder ||
       (rowType.isInteger() ? format->getCodec().kind == CodecSpec::Kind::Float
-                           : format->codec != Codec::E4M3))
-    return "expected rows of 8 bits to meet weights of their kind, without "
-           "act-order";
+                           : format->codec == Codec::Int8))
+    return "expected rows of 8 bits to meet weights whose values their type "
+           "has, without act-order";
   constexpr int64_t kMostInInt32 = 1 << 17;
   if (rowType.isInteger() && depth > kMostInInt32)
     return "expected a sum of integers that fits in 32 bits";
@@ -83,6 +83,12 @@ bool MmaTypes::dequantises() const {
   return format && (!isQuantisedType(rowType) || getWeightBits() < 8);
 }
 
+bool MmaTypes::foldsExponents() const {
+  return isQuantisedType(rowType) && hasScales() &&
+         format->codec == Codec::E2M1 &&
+         format->scales == moert::ScaleType::E8M0;
+}
+
 int64_t MmaTypes::getPromotionDepth() const {
   if (hasTerms())
     return getWeightSliceDepth();
@@ -90,7 +96,8 @@ int64_t MmaTypes::getPromotionDepth() const {
       (rowType.isInteger() && !hasScales() && !inputGroup))
     return 0;
   int64_t depth = getSliceDepth();
-  for (int64_t group : {getWeightGroup(), inputGroup})
+  int64_t weightGroup = getWeightGroup();
+  for (int64_t group : {foldsExponents() ? 0 : weightGroup, inputGroup})
     depth = group ? std::min(depth, group) : depth;
   return depth;
 }

@@ -43,14 +43,27 @@ struct MmaTypes : OperandTypes {
   bool passesRegisters() const {
     return dequantises() || isTransposed() || isCompressed || hasTerms();
   }
-  /// Whether mma.sync can take them from there.
+  /// Whether a consumer's threads have work between its MMAs.
+  bool occupiesThreads() const {
+    return passesRegisters() || getPromotionDepth();
+  }
+  /// Whether the rows may be the A operand. A thread then has few rows to
+  /// scale, but many weight rows.
+  bool suitsRowsAsA() const {
+    return !passesRegisters() && getPromotionDepth() &&
+           (!hasScales() || format->rows % (2 * kInterleave) == 0);
+  }
+  /// Whether mma.sync can take the weights from registers.
   bool suitsMmaSync() const {
     return getFragment() == 2 && !getPromotionDepth();
   }
-  /// The values in one such register.
+  /// The values in a register of weights.
   int64_t getFragment() const {
     return passesRegisters() ? 4 / getRowBytes() : 0;
   }
+  /// Whether the weights' scales are powers of two that decoding applies,
+  /// relative to the largest in each promotion's extent.
+  bool foldsExponents() const;
   /// The extent of K that tensor cores sum before the result is scaled and
   /// added in f32; 0 if they sum all. Their sums of e4m3 keep only about 14
   /// bits, and all their sums are truncated.

@@ -2,7 +2,10 @@
 
 #include "Codegen/Gemm/Scales.h"
 
+#include "Codegen/Builder/Numbers.h"
 #include "Codegen/Gpu/WarpLowering.h"
+
+#include <numeric>
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -31,9 +34,13 @@ ScaleLayout::ScaleLayout(const GemmTiling &tiling, const MmaTypes &types)
   stageBytes = inputScalesOffset + align(inputGroups * inputScaleBytes);
 }
 
-Val Scales::getRow(int64_t half) {
+Val Scales::getRowOfA(int64_t half) {
   return b.threadId() / kWarpSize % kWarpsPerGroup * 16 + b.laneId() / 4 +
          8 * half;
+}
+
+Val Scales::getRow(int64_t half) {
+  return fragments.hasRowsAsA ? b.i32(8 * half) : getRowOfA(half);
 }
 
 /// With act-order a stage may reach any group, so these come from global
@@ -75,6 +82,19 @@ Val Scales::loadInPlace(int64_t panel, int64_t half, int64_t group) {
                         {});
 }
 
+Val Scales::loadPacked(int64_t start, int64_t groupBytes, Type type,
+                       std::array<int64_t, 3> place) {
+  auto [panel, half, group] = place;
+  int64_t scaleRows = tile.matmul.getLayout().getScaleRows();
+  int64_t count = layout.weightGroups;
+  int64_t bytes = type.getIntOrFloatBitWidth() / 8;
+  return b.loadShared(address + firstPanel * (count * groupBytes) +
+                          getRow(0) / scaleRows * bytes,
+                      start + (panel * count + group) * groupBytes +
+                          8 * half / scaleRows * bytes,
+                      type, 1)[0];
+}
+
 Scales::Entry Scales::ofWeights(int64_t panel, int64_t half, int64_t depth,
                                 Val inStep) {
   const MmaTypes &types = tile.types;
@@ -87,35 +107,85 @@ Scales::Entry Scales::ofWeights(int64_t panel, int64_t half, int64_t depth,
   int64_t scaleRows = tile.matmul.getLayout().getScaleRows();
   if (types.inPlace && types.numProjections == 1 &&
       types.format->rows % (2 * kInterleave) == 0)
-    half = 0;
-  half = scaleRows > 8 ? 0 : half;
+    half = half / 2 * 2;
+  half = scaleRows > 8 ? half / 2 * 2 : half;
   Entry &entry = known[{panel, half, group}];
   if (!entry.scale && types.inPlace)
     entry.scale = loadInPlace(panel, half, group);
   if (entry.scale)
     return entry;
 
-  auto load = [&](int64_t start, int64_t groupBytes, Type type) {
-    int64_t count = layout.weightGroups;
-    int64_t bytes = type.getIntOrFloatBitWidth() / 8;
-    return b.loadShared(address + firstPanel * (count * groupBytes) +
-                            getRow(0) / scaleRows * bytes,
-                        start + (panel * count + group) * groupBytes +
-                            8 * half / scaleRows * bytes,
-                        type, 1)[0];
-  };
   entry.scale =
-      load(0, layout.scaleBytes, tile.matmul.getFormatAttr().getScales());
+      loadPacked(0, layout.scaleBytes, tile.matmul.getFormatAttr().getScales(),
+                 {panel, half, group});
   if (layout.zeroBytes)
-    entry.zero = load(layout.zerosOffset, layout.zeroBytes, b.getI8Type());
+    entry.zero = loadPacked(layout.zerosOffset, layout.zeroBytes, b.getI8Type(),
+                            {panel, half, group});
   return entry;
+}
+
+Val Scales::getExponent(int64_t panel, int64_t half, int64_t depth) {
+  std::array place{panel, half, depth / tile.types.getWeightGroup()};
+  Val &exponent = exponents[place];
+  if (!exponent)
+    exponent = loadPacked(0, layout.scaleBytes,
+                          b.getIntegerType(8, /*isSigned=*/false), place);
+  return exponent;
+}
+
+Val Scales::getLargestExponent(int64_t panel, int64_t half, int64_t depth) {
+  int64_t extent = tile.types.getPromotionDepth();
+  int64_t first = depth / extent * extent;
+  Val largest = getExponent(panel, half, first);
+  for (int64_t at = first; at < first + extent;
+       at += tile.types.getWeightGroup())
+    largest = max(largest, getExponent(panel, half, at));
+  return largest;
+}
+
+Val Scales::getExponentGap(int64_t panel, int64_t half, int64_t depth) {
+  return getLargestExponent(panel, half, depth) -
+         getExponent(panel, half, depth);
+}
+
+Val Scales::ofPromotion(int64_t panel, int64_t half, int64_t depth) {
+  if (tile.types.foldsExponents())
+    return widenByte(b.cast<arith::TruncIOp>(
+                         getLargestExponent(panel, half, depth), b.getI8Type()),
+                     tile.matmul.getFormatAttr().getScales());
+  Val scale = ofWeights(panel, half, depth).scale;
+  return scale ? scale : b.f32(1);
+}
+
+/// The runs of a block all read the scale of its first.
+Val Scales::ofRun(int64_t run, int64_t depth) {
+  constexpr int64_t kPanelRuns = kPanelRows / kInterleave;
+  const MmaTypes &types = tile.types;
+  if (!types.hasScales())
+    return b.f32(1);
+  int64_t blockRuns =
+      std::gcd(types.format->rows / kInterleave * types.numProjections,
+               fragments.getNumPanels() * kPanelRuns);
+  run = run / blockRuns * blockRuns + run % types.numProjections;
+  return ofPromotion(run / kPanelRuns, run % kPanelRuns, depth);
+}
+
+int64_t Scales::getInputScalesOffset(int64_t depth) const {
+  return layout.inputScalesOffset +
+         depth / tile.types.inputGroup * layout.inputScaleBytes;
 }
 
 Vals Scales::ofRows(int64_t depth, int64_t i) {
   if (!tile.types.inputGroup)
-    return {};
-  int64_t offset = layout.inputScalesOffset +
-                   depth / tile.types.inputGroup * layout.inputScaleBytes +
-                   64 * i;
-  return b.loadShared(address + b.laneId() % 4 * 16, offset, b.getF32Type(), 4);
+    return Vals(4, b.f32(1));
+  return b.loadShared(address + b.laneId() % 4 * 16,
+                      getInputScalesOffset(depth) + 64 * i, b.getF32Type(), 4);
+}
+
+Val Scales::ofOwnRow(int64_t set, int64_t half, int64_t depth) {
+  if (!tile.types.inputGroup)
+    return b.f32(1);
+  return b.loadShared(address + getInputScaleOffset(getRowOfA(half)),
+                      getInputScalesOffset(depth) + set * kPanelRows * 4,
+                      b.getF32Type(), 1)[0];
 }

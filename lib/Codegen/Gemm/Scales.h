@@ -31,16 +31,16 @@ struct ScaleLayout {
 /// thread's four of 16 rows lie together.
 Val getInputScaleOffset(Val row);
 
-/// Reads the scales of a consumer thread's two rows in each of its panels, and
-/// those of the tile's rows. Depths count from the stage's first.
+/// Reads the scales that a consumer thread needs, of weights and of the tile's
+/// rows. Depths count from the stage's first.
 class Scales {
 public:
   /// The stage has its scales at `address`, and starts at the depth `k`.
   /// `firstPanel` counts within the tile.
   Scales(GpuBuilder &b, const GemmTile &tile, Val address, Val k,
-         Val firstPanel)
-      : b(b), tile(tile), layout(tile.tiling, tile.types), address(address),
-        k(k), firstPanel(firstPanel) {}
+         Val firstPanel, const FragmentLayout &fragments)
+      : b(b), tile(tile), layout(tile.tiling, tile.types), fragments(fragments),
+        address(address), k(k), firstPanel(firstPanel) {}
 
   /// Both are f32, and null if the format has none in the sum. Without
   /// act-order, calls for one group give one value.
@@ -49,23 +49,44 @@ public:
     Val zero;
   };
   /// For the column `depth + inStep`, where only act-order looks at `inStep`.
+  /// The weight row is `8 half` after this thread's first in the panel.
   Entry ofWeights(int64_t panel, int64_t half, int64_t depth, Val inStep = {});
 
-  /// For the rows from `16 i` on, in the order (j, e); empty if there are none.
+  /// Where exponents are folded: how far one lies below its promotion's
+  /// largest.
+  Val getExponentGap(int64_t panel, int64_t half, int64_t depth);
+
+  /// The rest are factors of promoted sums, and 1 where there is no scale.
+  /// With weights as A, these are for one of this thread's weight rows, and for
+  /// its rows from `16 i` on, in the order (j, e).
+  Val ofPromotion(int64_t panel, int64_t half, int64_t depth);
   Vals ofRows(int64_t depth, int64_t i);
+  /// With rows as A, for one of this thread's rows, and for a run of 8 among
+  /// the consumer's weight rows.
+  Val ofOwnRow(int64_t set, int64_t half, int64_t depth);
+  Val ofRun(int64_t run, int64_t depth);
 
 private:
   Entry lookUp(int64_t panel, int64_t half, Val column);
   Val loadInPlace(int64_t panel, int64_t half, int64_t group);
+  Val loadPacked(int64_t start, int64_t groupBytes, Type type,
+                 std::array<int64_t, 3> place);
+  Val getExponent(int64_t panel, int64_t half, int64_t depth);
+  Val getLargestExponent(int64_t panel, int64_t half, int64_t depth);
+  int64_t getInputScalesOffset(int64_t depth) const;
+  Val getRowOfA(int64_t half);
   Val getRow(int64_t half);
 
   GpuBuilder &b;
   const GemmTile &tile;
   ScaleLayout layout;
+  FragmentLayout fragments;
   Val address;
   Val k;
   Val firstPanel;
+  /// By panel, half and group.
   std::map<std::array<int64_t, 3>, Entry> known;
+  std::map<std::array<int64_t, 3>, Val> exponents;
 };
 
 } // namespace mlir::moe

@@ -225,10 +225,11 @@ Vals ptx::loadMatrices(GpuBuilder &b, Val address, int64_t offset,
   return unpack(b, all, kCount);
 }
 
-void ptx::storeMatricesTransposed(GpuBuilder &b, Val address,
-                                  ArrayRef<Val> matrices) {
+void ptx::storeMatrices(GpuBuilder &b, Val address, ArrayRef<Val> matrices,
+                        bool transposes) {
   NVVM::StMatrixOp::create(
-      b, toPointer(b, address), toValues(matrices), NVVM::MMALayout::col,
+      b, toPointer(b, address), toValues(matrices),
+      transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
       b.getAttr<NVVM::LdStMatrixShapeAttr>(8, 8), NVVM::LdStMatrixEltType::B16);
 }
 
@@ -341,6 +342,23 @@ Val ptx::subtractPairs(GpuBuilder &b, Type type, Val lhs, Val rhs) {
 Val ptx::permuteBytes(GpuBuilder &b, Val low, Val high, Val selectors) {
   return b.callIntrinsic("llvm.nvvm.prmt", b.getI32Type(),
                          {low, high, selectors});
+}
+
+Val ptx::getByteDistances(GpuBuilder &b, Val lhs, Val rhs) {
+  return emitPtx(b, "vabsdiff4.u32.u32.u32 $0, $1, $2, $3;",
+                 {lhs, rhs, b.i32(0)}, b.getI32Type())[0];
+}
+
+/// ptxas orders instructions freely within a basic block, so a loop ends that.
+void ptx::finishComputing(GpuBuilder &b, ArrayRef<Val> values, Val zero) {
+  Vals operands{zero != 0};
+  llvm::append_range(operands, values);
+  emitPtx(b, "{\nnever:\n@$0 nanosleep.u32 1;\n@$0 bra.uni never;\n}",
+          operands);
+}
+
+Val ptx::copy(GpuBuilder &b, Val value, Val zero) {
+  return emitPtx(b, "add.s32 $0, $1, $2;", {value, zero}, b.getI32Type())[0];
 }
 
 Val ptx::readClock(GpuBuilder &b) {

@@ -87,9 +87,9 @@ void waitForCpAsync(GpuBuilder &b);
 /// Four 8 x 8 matrices of 16 bits; lane `8 m + r` gives row r of matrix m.
 Vals loadMatrices(GpuBuilder &b, Val address, int64_t offset,
                   bool transposes = false);
-/// Stores two or four likewise, each transposed.
-void storeMatricesTransposed(GpuBuilder &b, Val address,
-                             ArrayRef<Val> matrices);
+/// Stores two or four likewise.
+void storeMatrices(GpuBuilder &b, Val address, ArrayRef<Val> matrices,
+                   bool transposes);
 
 /// 16 bytes, as four i32.
 Vals loadSharedChunk(GpuBuilder &b, Val address);
@@ -127,6 +127,15 @@ Val subtractPairs(GpuBuilder &b, Type type, Val lhs, Val rhs);
 /// Each of the four lowest nibbles of `selectors`, from 0 to 7, picks a byte of
 /// `low` and `high`.
 Val permuteBytes(GpuBuilder &b, Val low, Val high, Val selectors);
+
+/// The distance between each two unsigned bytes.
+Val getByteDistances(GpuBuilder &b, Val lhs, Val rhs);
+
+/// For these two, neither LLVM nor ptxas may know that `zero` is 0. The first
+/// has `values` computed before whatever follows, and the second puts an i32
+/// into another register.
+void finishComputing(GpuBuilder &b, ArrayRef<Val> values, Val zero);
+Val copy(GpuBuilder &b, Val value, Val zero);
 
 Val readClock(GpuBuilder &b);
 void waitForClock(GpuBuilder &b, Val cycle);

@@ -162,6 +162,10 @@ static Lanes getLanes(GpuBuilder &b) {
           [&b](Val value) { return b.shuffleAny(value, b.i32(0)); }};
 }
 
+static Value lower(GpuBuilder &b, tile::IndirectOp op) {
+  return lowerIndirect(b, op.getAddress(), op.getType());
+}
+
 static Value lower(GpuBuilder &b, tile::PeerOp op) { return lowerPeer(b, op); }
 
 static Value lower(GpuBuilder &b, tile::SignalOp op) {
@@ -301,8 +305,8 @@ LogicalResult moe::distributeOverLanes(GpuBuilder &b, Operation *root) {
   root->walk([&](Operation *op) {
     llvm::TypeSwitch<Operation *>(op)
         .Case<tile::LoadOp, tile::StoreOp, tile::IncrementOp, tile::DiscardOp,
-              tile::IotaOp, tile::RoundOp, tile::ScanOp, tile::PeerOp,
-              tile::SignalOp, tile::WaitOp, vector::ReductionOp>(
+              tile::IotaOp, tile::RoundOp, tile::ScanOp, tile::IndirectOp,
+              tile::PeerOp, tile::SignalOp, tile::WaitOp, vector::ReductionOp>(
             [&](auto concrete) {
               b.setInsertionPoint(op);
               if (Value result = lower(b, concrete))

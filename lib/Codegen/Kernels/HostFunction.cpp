@@ -92,6 +92,12 @@ static FlatSymbolRefAttr getParameter(WeightOp weight) {
   return weight.getViews() ? weight.getView().getOf() : nullptr;
 }
 
+static Value getAddressParameter(TileBuilder &b, FlatSymbolRefAttr name) {
+  OpBuilder::InsertionGuard guard(b);
+  moveBeforeKernel(b);
+  return tile::ParameterOp::create(b, MemRefType::get(1, b.getI64Type()), name);
+}
+
 Value HostFunction::weight(FlatSymbolRefAttr name, Plane plane) {
   Operation *symbol = SymbolTable::lookupNearestSymbolFrom(source, name);
   auto packed = dyn_cast<PackedWeightOp>(symbol);
@@ -99,6 +105,9 @@ Value HostFunction::weight(FlatSymbolRefAttr name, Plane plane) {
                            : cast<WeightOp>(symbol).getBufferType();
   if (!type)
     return {};
+  if (plane == Plane::Escapes && packed.getEscapes())
+    return tile::IndirectOp::create(
+        b, type, getAddressParameter(b, packed.getEscapesAttr()));
   OpBuilder::InsertionGuard guard(b);
   moveBeforeKernel(b);
   if (FlatSymbolRefAttr parameter = packed

@@ -2,7 +2,8 @@
 //
 // Each lane takes a group. It reads it once to find its exponents, and once
 // more to write it. A group's record has the group's own number, so all weights
-// fit, and their bytes do not depend on the order of the work.
+// fit, and their bytes do not depend on the order of the work. Compact weights
+// take the next free record instead, and leave it out if there is no room.
 //
 //===----------------------------------------------------------------------===//
 
@@ -34,12 +35,20 @@ private:
   }
   Vals readStep(Val index);
   Vals findExponents();
-  void writeStep(Val index, ArrayRef<Val> table, Val hasEscaped);
+  struct Record {
+    Val slot;
+    Val number;
+    Val isWritten;
+  };
+  Record claimRecord(Val hasEscaped);
+  void writeStep(Val index, ArrayRef<Val> table, Val hasEscaped,
+                 const Record &record);
   void store(Val bits, Val word);
 
   TileBuilder &b;
   const moert::PackedWeight &weight;
-  const CompressedPlanes &planes;
+  CompressedPlanes planes;
+  bool isCompact;
   StoredPlane &source;
   Val slot;
   Val number;
@@ -52,7 +61,8 @@ private:
 Groups::Groups(TileBuilder &b, const moert::PackedWeight &weight,
                const CompressedPlanes &planes, StoredPlane &source, Val slot,
                Val number)
-    : b(b), weight(weight), planes(planes), source(source), slot(slot),
+    : b(b), weight(weight), planes(planes.resolve(b)),
+      isCompact(planes.indirectType), source(source), slot(slot),
       number(number), exists(number < weight.getShape(Plane::Escapes)[1]) {
   int64_t numBlocks = weight.getShape(Plane::Values)[2];
   panel = number / kBlockGroups / numBlocks;
@@ -104,7 +114,20 @@ static Val joinBytes(ArrayRef<Val> values, int64_t shift) {
   return word;
 }
 
-void Groups::writeStep(Val index, ArrayRef<Val> table, Val hasEscaped) {
+Groups::Record Groups::claimRecord(Val hasEscaped) {
+  Val isWanted = exists & hasEscaped;
+  if (!isCompact)
+    return {slot, number, isWanted};
+  Val zero = b.i32(0);
+  Val before = b.increment(planes.escapes,
+                           {zero, zero, b.splat(b.i32(kCountWord), kWarpSize)},
+                           kWarpSize, isWanted);
+  Val fits = before < b.load(planes.escapes, {zero, zero, b.i32(kRoomWord)});
+  return {zero, select(fits, before + 1, zero), isWanted & fits};
+}
+
+void Groups::writeStep(Val index, ArrayRef<Val> table, Val hasEscaped,
+                       const Record &record) {
   Vals values = readStep(index);
   Val codes = b.i32(0);
   for (int64_t i = 0; i < kStepValues; ++i) {
@@ -124,18 +147,21 @@ void Groups::writeStep(Val index, ArrayRef<Val> table, Val hasEscaped) {
   store(select(hasEscaped, joinBytes(first, 8), codes),
         locateCodes(thread, step));
   b.store(joinBytes(last, 8), planes.escapes,
-          {slot, number, locateInRecord(thread, step)}, exists & hasEscaped);
+          {record.slot, record.number, locateInRecord(thread, step)},
+          record.isWritten);
 }
 
 void Groups::compress() {
   Vals table = findExponents();
   Val hasEscaped = table.pop_back_val() >= 0;
+  Record record = claimRecord(hasEscaped);
   b.loop(b.i32(0), b.i32(kGroupSteps), b.i32(1),
-         [&](Val index) { writeStep(index, table, hasEscaped); });
+         [&](Val index) { writeStep(index, table, hasEscaped, record); });
   for (Val &entry : table)
     entry = max(entry, 0);
   Val word = locateTable(getThread(b.i32(0)));
-  store(select(hasEscaped, number, joinBytes(ArrayRef(table).take_front(4), 0)),
+  store(select(hasEscaped, record.number,
+               joinBytes(ArrayRef(table).take_front(4), 0)),
         word);
   store(select(hasEscaped, b.i32(kEscaped),
                joinBytes(ArrayRef(table).take_back(4), 0)),

@@ -52,7 +52,12 @@ CompressedPlanes packing::getCompressedPlanes(TileBuilder &b,
     return tile::ParameterOp::create(b, op.getBufferType(plane),
                                      op.getIntoAttr());
   };
-  return {view(Plane::Values), view(Plane::Escapes)};
+  if (!op.getEscapes())
+    return {view(Plane::Values), view(Plane::Escapes)};
+  return {view(Plane::Values),
+          tile::ParameterOp::create(b, MemRefType::get(1, b.getI64Type()),
+                                    op.getEscapesAttr()),
+          op.getBufferType(Plane::Escapes)};
 }
 
 PackedPlane::PackedPlane(TileBuilder &b, PackedWeightOp op, Plane plane)
@@ -152,7 +157,8 @@ Val PackedPlane::read(const Number &number, Val exists) {
   if (weight.layout.isCompressed) {
     auto [panel, row] = weight.layout.locateRow(number.row, number.projection,
                                                 weight.numProjections);
-    return compressed.read(b, number.slot, panel, row, number.column, exists);
+    return compressed.resolve(b).read(b, number.slot, panel, row, number.column,
+                                      exists);
   }
   Place place = locate(number);
   Val word = b.load(bits, place.indices, exists.length(), exists);

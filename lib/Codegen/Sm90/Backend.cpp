@@ -35,11 +35,16 @@ static Space listShapes(const GemmProblem &problem, const FieldValues &forced) {
       count *= getBlocks(s);
     return rows;
   });
+  space.varyBy(&Schedule::rowsAsA, [&](const Schedule &) {
+    return types.suitsRowsAsA() ? Space::Choices{0, 1} : Space::Choices{0};
+  });
   for (Schedule &s : space.schedules)
     s.usesMmaSync =
         types.suitsMmaSync() && s.tileRows / getBlocks(s) <= kMaxMmaRows;
   space.vary(&Schedule::tileColumns, {64, 128, 256});
   space.varyBy(&Schedule::rowStep, [&](const Schedule &s) {
+    if (s.rowsAsA)
+      return Space::Choices{kPanelRows};
     return Space::Choices{
         s.tileRows % (16 * getBlocks(s)) == 0 && !s.usesMmaSync ? 16 : 8};
   });
@@ -82,6 +87,8 @@ static bool complete(Schedule &schedule, const Space &space, CostModel &model) {
       schedule.*member = value;
   };
   choose(&Schedule::evictFirst, work.shouldEvictWeights());
+  choose(&Schedule::lookahead,
+         types.occupiesThreads() && schedule.getBlockRows() > kMaxMmaRows);
   choose(&Schedule::prefetch, work.shouldPrefetchWeights());
   // A single token's tiles are all alike.
   constexpr double kWavesForDynamicScheduler = 2.5;

@@ -48,35 +48,76 @@ void Consumer::finish(Val numTiles) {
     b.when(numTiles % 2 == self.consumer, [&] { awaitTurn(numTiles); });
 }
 
+Stage Consumer::getStage(const GemmTile &tile, Val stage, Val k,
+                         int64_t width) {
+  return {b, pipeline, accumulators, tile, stage, k, self.share, width};
+}
+
 Stage Consumer::awaitStage(const GemmTile &tile, Pipeline::Position position,
                            Val k, int64_t width) {
   pipeline.waitUntilFull(position);
-  // Orders cp.async's writes of the rows before wgmma's reads of them.
-  if (tile.matmul.getRowSources() && !schedule.usesMmaSync)
+  // Orders cp.async's writes of the rows before wgmma's reads of them, and with
+  // lookahead the reads of the stage before with TMA's next writes to it.
+  if (schedule.lookahead ||
+      (tile.matmul.getRowSources() && !schedule.usesMmaSync))
     ptx::fenceAsyncProxy(b);
-  return {b, pipeline,   accumulators, tile, position.stage,
-          k, self.share, width};
+  return getStage(tile, position.stage, k, width);
 }
 
 Pipeline::Position Consumer::multiplyByStages(const GemmTile &tile,
                                               int64_t width,
                                               Pipeline::Position position) {
-  accumulators.clear(width);
-  position = ArrayRef<Val>(b.loop(tile.beginK, tile.endK, b.i32(schedule.tileK),
-                                  Vals(position),
-                                  [&](Val k, Pipeline::Position at) -> Vals {
-                                    awaitStage(tile, at, k, width).finish();
-                                    pipeline.release(at.stage, {});
-                                    return pipeline.next(at);
-                                  }));
-  passTurn();
-  return position;
+  return ArrayRef<Val>(
+      b.loop(tile.beginK, tile.endK, b.i32(schedule.tileK), Vals(position),
+             [&](Val k, Pipeline::Position at) -> Vals {
+               Stage stage = awaitStage(tile, at, k, width);
+               auto release = [&] { pipeline.release(at.stage, {}); };
+               if (schedule.usesMmaSync) {
+                 stage.finishInWarps();
+                 release();
+               } else {
+                 stage.finish(stage.prepare(), nullptr, release);
+               }
+               return pipeline.next(at);
+             }));
+}
+
+/// The loop carries the operands of a stage's first part. The last stage
+/// prepares its own again, which needs no branch.
+Pipeline::Position Consumer::multiplyAhead(const GemmTile &tile, int64_t width,
+                                           Pipeline::Position position) {
+  Vals start = position;
+  start.append(awaitStage(tile, position, tile.beginK, width).prepare());
+  auto multiplyStage = [&](Val k, ArrayRef<Val> carried) {
+    Pipeline::Position at = carried;
+    Pipeline::Position next = pipeline.next(at);
+    Vals results = next;
+    auto lookAhead = [&] {
+      Val isLast = k + schedule.tileK >= tile.endK;
+      return awaitStage(tile,
+                        {select(isLast, at.stage, next.stage),
+                         select(isLast, at.parity, next.parity)},
+                        select(isLast, k, k + schedule.tileK), width)
+          .prepare();
+    };
+    results.append(getStage(tile, at.stage, k, width)
+                       .finish(Vals(carried.drop_front(2)), lookAhead,
+                               [&] { pipeline.release(at.stage, {}); }));
+    return results;
+  };
+  return ArrayRef<Val>(b.loop(tile.beginK, tile.endK, b.i32(schedule.tileK),
+                              start, multiplyStage));
 }
 
 Pipeline::Position Consumer::multiply(const GemmTile &tile, int64_t width,
                                       Pipeline::Position position) {
-  if (tile.types.getPromotionDepth() || tile.types.passesRegisters())
-    return multiplyByStages(tile, width, position);
+  if (tile.types.occupiesThreads()) {
+    accumulators.clear(width);
+    position = schedule.lookahead ? multiplyAhead(tile, width, position)
+                                  : multiplyByStages(tile, width, position);
+    passTurn();
+    return position;
+  }
   auto multiplyStage = [&](Val k, ArrayRef<Val> carried) {
     Pipeline::Position at = carried;
     Val isLater = k != tile.beginK;

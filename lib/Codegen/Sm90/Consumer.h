@@ -30,6 +30,9 @@ private:
                               Pipeline::Position position);
   Pipeline::Position multiplyByStages(const GemmTile &tile, int64_t width,
                                       Pipeline::Position position);
+  Pipeline::Position multiplyAhead(const GemmTile &tile, int64_t width,
+                                   Pipeline::Position position);
+  Stage getStage(const GemmTile &tile, Val stage, Val k, int64_t width);
   Stage awaitStage(const GemmTile &tile, Pipeline::Position position, Val k,
                    int64_t width);
   Val getUsefulRows(const GemmTile &tile);

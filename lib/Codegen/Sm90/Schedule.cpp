@@ -20,6 +20,8 @@ ArrayRef<ScheduleField<Schedule>> Schedule::getFields() {
        {"consumers", &Schedule::consumers, 1, 2},
        {"ping_pong", &Schedule::pingPong, 0, 1},
        {"cluster_size", &Schedule::clusterSize, 1, 2},
+       {"rows_as_a", &Schedule::rowsAsA, 0, 1},
+       {"lookahead", &Schedule::lookahead, 0, 2},
        {"dynamic_scheduler", &Schedule::dynamicScheduler, 0, 1},
        {"evict_first", &Schedule::evictFirst, 0, 1},
        {"prefetch", &Schedule::prefetch, 0, 1},
@@ -42,6 +44,8 @@ std::string Schedule::findViolation() const {
   if (usesMmaSync && getBlockRows() > kMaxMmaRows)
     return formatv("expected at most {0} rows for each block with mma",
                    kMaxMmaRows);
+  if (rowsAsA && rowStep != kPanelRows)
+    return "expected a row_step of 64 for rows_as_a";
   if (pingPong && consumers < 2)
     return "expected 2 consumers for ping_pong";
   int64_t shares = getConsumersPerTile();
@@ -77,6 +81,13 @@ std::string Schedule::findViolation(const MmaTypes &types) const {
   if (usesMmaSync && !types.suitsMmaSync())
     return "expected weights that are dequantised to 16 bits, transposed or "
            "compressed";
+  if (rowsAsA && (!types.suitsRowsAsA() || tileK != slice))
+    return "expected rows_as_a only with a tile_k of 128, for weights and rows "
+           "of 8 bits whose sums are "
+           "promoted, and with any groups' scales shared by 16 weight rows";
+  if (lookahead && (usesMmaSync || !types.occupiesThreads()))
+    return "expected lookahead only with wgmma, for weights that pass through "
+           "registers or sums that are promoted";
   if (types.isTransposed() && types.numProjections == 2 &&
       !types.isTransposedInPairs() && tileColumns < 2 * kPanelRows)
     return "expected at least 64 columns of each transposed projection";
@@ -144,8 +155,10 @@ int64_t Schedule::getNumPartials(const MmaTypes &types) const {
   int64_t depth = types.getPromotionDepth();
   if (depth == 0)
     return 0;
-  bool hasTwo = getFragments().getNumPanels() * tileK > depth;
-  int64_t wanted = getFragments().getNumAccumulators() + getBlockRows() +
+  FragmentLayout fragments = getFragments();
+  bool hasTwo = fragments.getNumSets(getBlockRows()) * tileK > depth;
+  int64_t wanted = fragments.getNumAccumulators() +
+                   fragments.getSetWidth(getBlockRows()) +
                    getDequantisationRegisters(types);
   return hasTwo && wanted <= kMaxAccumulators ? 2 : 1;
 }
@@ -153,5 +166,5 @@ int64_t Schedule::getNumPartials(const MmaTypes &types) const {
 int64_t Schedule::getNumRegisters(const MmaTypes &types) const {
   return getFragments().getNumAccumulators() +
          getDequantisationRegisters(types) +
-         getNumPartials(types) * getBlockRows() / 2;
+         getNumPartials(types) * getFragments().getSetWidth(getBlockRows()) / 2;
 }

@@ -36,6 +36,8 @@ struct Schedule : GemmTiling {
   int64_t consumers = 1;
   int64_t pingPong = 0;
   int64_t consumerRegisters = 0;
+  int64_t rowsAsA = 0;
+  int64_t lookahead = 0;
 
   static Schedule of(tile::MatmulOp op) {
     return cast<Sm90ScheduleAttr>(op.getSchedule()).getValue();
@@ -54,11 +56,11 @@ struct Schedule : GemmTiling {
   /// The consumers that share a tile.
   int64_t getConsumersPerTile() const { return pingPong ? 1 : consumers; }
   FragmentLayout getFragments() const {
-    return {getBlockRows(), tileColumns, getConsumersPerTile()};
+    return {getBlockRows(), tileColumns, getConsumersPerTile(), rowsAsA != 0};
   }
   /// The numbers of rows that a block can multiply, in increasing order.
   SmallVector<int64_t> listWidths() const;
-  /// The panels' worth of partial sums that a consumer holds beside its
+  /// The sets of partial sums that a consumer holds beside its
   /// accumulators: 0, 1 or 2.
   int64_t getNumPartials(const MmaTypes &types) const;
   /// A consumer thread's registers for all sums and for dequantised weights.

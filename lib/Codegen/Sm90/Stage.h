@@ -15,7 +15,7 @@ namespace mlir::moe::sm90 {
 class Stage {
 public:
   /// The stage starts at the depth `k`. `share` says which of the tile's panels
-  /// are the consumer's, and `numRows` is wgmma's width.
+  /// are the consumer's, and `numRows` how many rows it multiplies.
   Stage(GpuBuilder &b, Pipeline &pipeline, Accumulators &accumulators,
         const GemmTile &tile, Val stage, Val k, Val share, int64_t numRows);
 
@@ -23,37 +23,55 @@ public:
   /// Unless `isLater` holds, they replace the sums so far.
   void start(Val isLater);
 
+  /// What a thread holds for a part: any fragments of weights, then any scales.
+  using Operands = Vals;
+  /// Those of the first part.
+  Operands prepare() { return prepare(parts[0]); }
+
   /// For weights that pass through registers, or sums that are promoted. The
-  /// sums must have been cleared. The stage is free afterwards.
-  void finish();
+  /// sums must have been cleared. While the last MMAs run, it calls any
+  /// `lookAhead`, which has to fence the async proxy, and whose operands it
+  /// returns. Later it calls `release`, as soon as the stage is free.
+  Operands finish(const Operands &first, function_ref<Operands()> lookAhead,
+                  function_ref<void()> release);
+
+  /// The same with mma.sync. The stage is free afterwards.
+  void finishInWarps();
 
 private:
-  /// A panel's MMAs from `depth` on, as far as they are summed unscaled.
+  /// A set's MMAs from `depth` on, as far as they are one batch.
   struct Part {
-    int64_t panel;
+    int64_t set;
     int64_t depth;
   };
-  Accumulators::Batch makeBatch(llvm::iota_range<int64_t> panels, int64_t begin,
-                                int64_t depth);
   Vals loadWords(int64_t panel, int64_t block);
-  /// One for each MMA at that depth. It is empty if wgmma reads the weights
-  /// from shared memory.
+  /// One for each MMA at that depth, if the weights pass through registers.
   SmallVector<Vals> getFragments(int64_t panel, int64_t depth);
-  void multiplyFromRegisters();
-  void multiplyInWarps();
-  void promote();
-  void addPart(const Part &part, int64_t partial);
+  Operands prepare(const Part &part);
+  Vals loadPartScales(const Part &part);
+  /// Returns the scales among the operands.
+  Vals issue(size_t index, ArrayRef<Val> operands);
+  void promote(size_t index, ArrayRef<Val> own);
+  void waitAfter(const Operands &next);
 
   GpuBuilder &b;
   Accumulators &accumulators;
   const GemmTile &tile;
   const Schedule &schedule;
+  FragmentLayout fragments;
   int64_t numPanels;
   Val firstPanel;
+  /// 0, which no compiler can tell.
+  Val hiddenZero;
   /// Those of the whole tile.
   Val weightsAddress;
   Accumulators::Batch blankBatch;
   Scales scales;
+  /// The extent of K in one MMA, and in a part.
+  int64_t stepDepth;
+  int64_t partDepth;
+  SmallVector<Part> parts;
+  int64_t numPartials;
   /// Only for weights that need them.
   std::optional<Dequantizer> dequantizer;
   std::optional<Decompressor> decompressor;

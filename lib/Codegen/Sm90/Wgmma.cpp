@@ -12,9 +12,10 @@ using namespace mlir::moe::sm90;
 
 Accumulators::Accumulators(GpuBuilder &b, const Schedule &schedule,
                            const MmaTypes &types)
-    : b(b), schedule(schedule), types(types),
+    : b(b), schedule(schedule), fragments(schedule.getFragments()),
+      types(types),
       sums{"sum", types.rowType.isInteger() && !types.getPromotionDepth()} {
-  ptx::declare(b, sums, schedule.getFragments().getNumAccumulators());
+  ptx::declare(b, sums, fragments.getNumAccumulators());
   if (int64_t count = schedule.getNumPartials(types))
     for (int64_t width : schedule.listWidths())
       ptx::declare(b, getPartials(width), getIndex(count, 0));
@@ -28,24 +29,30 @@ ptx::Registers Accumulators::getPartials(int64_t numRows) const {
 void Accumulators::issue(const Batch &batch, Val accumulate,
                          function_ref<ptx::Registers(int64_t)> getTarget) {
   int64_t slice = types.getSliceDepth();
-  ptx::WgmmaGroup group{types.rowType, batch.numRows, batch.weightsAddress,
-                        batch.rowsAddress, accumulate};
+  bool hasRowsAsA = fragments.hasRowsAsA;
+  ptx::WgmmaGroup group{types.rowType, fragments.getSetWidth(batch.numRows),
+                        batch.weightsAddress, batch.rowsAddress, accumulate};
+  if (hasRowsAsA)
+    std::swap(group.a, group.b);
   llvm::SmallDenseSet<int64_t> started;
   for (const Step &step : batch.steps) {
     int64_t inSlice = step.depth % slice * types.getRowBytes();
-
-    int64_t rowsBefore = step.depth / slice * schedule.getBlockRows();
-    group.steps.push_back(
-        {getTarget(step.panel), started.insert(step.panel).second,
-         getSliceOffset(schedule, types, step.panel, step.depth) + inSlice,
-         rowsBefore * kSliceBytes + inSlice, step.fragment});
+    int64_t rowsBefore = step.depth / slice * schedule.getBlockRows() +
+                         (hasRowsAsA ? step.set * kPanelRows : 0);
+    int64_t ofRows = rowsBefore * kSliceBytes + inSlice;
+    int64_t ofWeights =
+        getSliceOffset(schedule, types, hasRowsAsA ? 0 : step.set, step.depth) +
+        inSlice;
+    group.steps.push_back({getTarget(step.set), started.insert(step.set).second,
+                           hasRowsAsA ? ofRows : ofWeights,
+                           hasRowsAsA ? ofWeights : ofRows, step.fragment});
   }
   ptx::startWgmma(b, group);
 }
 
 void Accumulators::multiply(const Batch &batch, Val accumulate) {
   issue(batch, accumulate,
-        [&](int64_t panel) { return sums + getIndex(panel, 0); });
+        [&](int64_t set) { return sums + getIndex(set, 0); });
 }
 
 void Accumulators::multiplyInto(int64_t partial, const Batch &batch) {
@@ -54,17 +61,17 @@ void Accumulators::multiplyInto(int64_t partial, const Batch &batch) {
   });
 }
 
-void Accumulators::promote(int64_t partial, int64_t numRows, int64_t panel,
+void Accumulators::promote(int64_t partial, int64_t numRows, int64_t set,
                            int64_t j, ArrayRef<Val> scales) {
-  ptx::addScaled(b, sums + getIndex(panel, j),
+  ptx::addScaled(b, sums + getIndex(set, j),
                  getPartials(numRows) + getIndex(partial, j), scales);
 }
 
 void Accumulators::clear(int64_t numRows) {
-  SmallVector<ptx::Registers> panels;
-  for (int64_t panel : llvm::seq(schedule.getFragments().getNumPanels()))
-    panels.push_back(sums + getIndex(panel, 0));
-  ptx::clear(b, panels, numRows / 2);
+  SmallVector<ptx::Registers> sets;
+  for (int64_t set : llvm::seq(fragments.getNumSets(numRows)))
+    sets.push_back(sums + getIndex(set, 0));
+  ptx::clear(b, sets, fragments.getSetWidth(numRows) / 2);
 }
 
 void Accumulators::multiplyInWarp(int64_t panel, int64_t j,
@@ -73,7 +80,7 @@ void Accumulators::multiplyInWarp(int64_t panel, int64_t j,
                       rows);
 }
 
-Val Accumulators::read(int64_t panel, int64_t half, int64_t j, int64_t e) {
-  return ptx::readAsFloat(b, sums + (getIndex(panel, j) + 2 * half + e)) *
+Val Accumulators::read(int64_t set, int64_t half, int64_t j, int64_t e) {
+  return ptx::readAsFloat(b, sums + (getIndex(set, j) + 2 * half + e)) *
          std::ldexp(1, getDeferredExponent(types));
 }

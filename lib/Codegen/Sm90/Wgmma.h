@@ -17,7 +17,7 @@ public:
 
   /// One wgmma: 32 bytes of each row, from `depth` within the stage on.
   struct Step {
-    int64_t panel;
+    int64_t set;
     int64_t depth;
     /// The weights, if they are in registers.
     Vals fragment;
@@ -32,11 +32,11 @@ public:
 
   /// Starts a batch. It replaces the sums so far unless `accumulate` holds.
   void multiply(const Batch &batch, Val accumulate);
-  /// Starts a batch of one panel, which replaces a set of partial sums.
+  /// Starts a batch of one set, which replaces a set of partial sums.
   void multiplyInto(int64_t partial, const Batch &batch);
-  /// Adds the partial sums of the rows from `8 j` on to a panel's sums, times
+  /// Adds the partial sums of B's rows from `8 j` on to a set's sums, times
   /// the four `scales`, in the order (half, e).
-  void promote(int64_t partial, int64_t numRows, int64_t panel, int64_t j,
+  void promote(int64_t partial, int64_t numRows, int64_t set, int64_t j,
                ArrayRef<Val> scales);
   void clear(int64_t numRows);
   /// Adds to a panel's sums for the rows from `8 j` on, at once and for this
@@ -44,18 +44,19 @@ public:
   void multiplyInWarp(int64_t panel, int64_t j, ArrayRef<Val> weights,
                       ArrayRef<Val> rows);
 
-  Val read(int64_t panel, int64_t half, int64_t j, int64_t e) override;
+  Val read(int64_t set, int64_t half, int64_t j, int64_t e) override;
 
 private:
   void issue(const Batch &batch, Val accumulate,
-             function_ref<ptx::Registers(int64_t panel)> getTarget);
+             function_ref<ptx::Registers(int64_t set)> getTarget);
   ptx::Registers getPartials(int64_t numRows) const;
   int64_t getIndex(int64_t set, int64_t j) const {
-    return set * schedule.getBlockRows() / 2 + 4 * j;
+    return set * fragments.getSetWidth(fragments.rows) / 2 + 4 * j;
   }
 
   GpuBuilder &b;
   Schedule schedule;
+  FragmentLayout fragments;
   MmaTypes types;
   ptx::Registers sums;
 };

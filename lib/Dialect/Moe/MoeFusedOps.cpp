@@ -263,6 +263,16 @@ LogicalResult PackedWeightOp::verifySymbolUses(SymbolTableCollection &) {
   if (getInto().has_value() != weight.getRepacked() ||
       getOffset().has_value() != weight.getRepacked())
     return emitOpError("expected a parameter just for repacked weights");
+  if (getEscapes().has_value() !=
+      (weight.getCompact() && layout.getCompressed()))
+    return emitOpError(
+        "expected escapes just for compact weights that are compressed");
+  if (getEscapes()) {
+    ParameterOp address = lookupParameter(*this, getEscapesAttr());
+    if (!address || address.getBufferType() !=
+                        MemRefType::get(1, IntegerType::get(getContext(), 64)))
+      return emitOpError("expected the escapes' address in a memref<1xi64>");
+  }
   if (!getInto())
     return success();
   ParameterOp into = lookupParameter(*this, getIntoAttr());
@@ -315,6 +325,8 @@ moert::PackedWeight PackedWeightOp::describe() {
 }
 
 FlatSymbolRefAttr PackedWeightOp::getParameter(Plane plane) {
+  if (plane == Plane::Escapes && getEscapes())
+    return getEscapesAttr();
   if (getInto() && !isInputScale(plane))
     return getIntoAttr();
   ViewAttr view = getFirstWeight().getView(plane);
@@ -330,7 +342,8 @@ int64_t PackedWeightOp::getSlotBytes(std::optional<Plane> end) {
   for (const moert::PlaneSpec &plane : moert::listSpecs(Plane())) {
     if (plane.id == end)
       break;
-    if (slot.has(plane.id) && !isInputScale(plane.id))
+    if (slot.has(plane.id) && !isInputScale(plane.id) &&
+        !(plane.id == Plane::Escapes && getEscapes()))
       bytes += llvm::divideCeilSigned(slot.getBytes(plane.id, floatBytes),
                                       kPlaneAlignment) *
                kPlaneAlignment;
@@ -338,12 +351,15 @@ int64_t PackedWeightOp::getSlotBytes(std::optional<Plane> end) {
   return bytes;
 }
 
-/// The room in the escapes of all loaded weights, whose first record is the
-/// runtime's.
+static bool sharesEscapes(PackedWeightOp op) {
+  return op.getLayout().getCompressed() && (!op.getInto() || op.getEscapes());
+}
+
+/// The room in the escapes that weights share, whose first record counts them.
 static int64_t countSharedRecords(ModuleOp module) {
   int64_t count = 1;
   for (PackedWeightOp op : module.getOps<PackedWeightOp>())
-    if (op.getLayout().getCompressed() && !op.getInto()) {
+    if (sharesEscapes(op)) {
       std::vector<int64_t> shape = op.describe().getShape(Plane::Escapes);
       count += shape[0] * shape[1];
     }
@@ -360,8 +376,9 @@ MemRefType PackedWeightOp::getBufferType(Plane plane) {
   std::vector<int64_t> shape = packed.getShape(plane);
   if (plane == Plane::Values && shape.back() == 1)
     shape.pop_back();
-  if (plane == Plane::Escapes && !getInto())
-    shape = {1, countSharedRecords(getParentOp()), shape.back()};
+  if (plane == Plane::Escapes && sharesEscapes(*this))
+    return MemRefType::get({1, countSharedRecords(getParentOp()), shape.back()},
+                           getPlaneElement(*this, plane));
   auto type = MemRefType::get(shape, getPlaneElement(*this, plane));
   if (!getInto())
     return type;

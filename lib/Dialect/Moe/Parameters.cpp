@@ -120,6 +120,7 @@ bool WeightOp::canPrecede(WeightOp next) {
     return row >= own.getFirstRow() && own.withFirstRow(row) == second;
   };
   return getRepacked() == next.getRepacked() &&
+         getCompact() == next.getCompact() &&
          llvm::equal(getViewsAttr(), next.getViewsAttr(), follows);
 }
 
@@ -247,6 +248,8 @@ static LogicalResult verifyView(WeightOp op, ViewAttr view) {
 }
 
 LogicalResult moe::verifyViews(WeightOp op) {
+  if (op.getCompact() && !op.getRepacked())
+    return op.emitOpError("expected only a repacked weight to be compact");
   if (!op.getViews())
     return op.getRepacked()
                ? op.emitOpError(

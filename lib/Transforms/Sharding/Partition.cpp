@@ -62,6 +62,18 @@ static WeightOp getGemmWeight(Operation *gemm) {
 /// Rows of 8 bits need it, as do the packed rows that share a scale.
 constexpr int64_t kLeastQuantisedUnit = 16;
 
+/// Kernels take one scale for the rows of a block, as far as a warpgroup has
+/// them.
+static int64_t getRowCutUnit(Operation *gemm, int64_t numRows) {
+  constexpr int64_t kMostRows = 128;
+  QuantAttr format = getGemmWeight(gemm).getFormatAttr();
+  if (!format)
+    return 1;
+  return std::lcm(
+      kLeastQuantisedUnit,
+      format.getRows() < numRows ? std::gcd(format.getRows(), kMostRows) : 1);
+}
+
 /// Tensor cores take rows that fill a multiple of 16 bytes, and a cut must not
 /// part the columns that share a scale.
 static int64_t getCutUnit(Operation *gemm) {
@@ -142,8 +154,7 @@ void Partitioner::cutWidth(Operation *last, Axis axis) {
 
   int64_t unit = getCutUnit(last);
   for (Operation *op : llvm::make_filter_range(inner, isGemm))
-    unit =
-        std::lcm(unit, getGemmWeight(op).getFormat() ? kLeastQuantisedUnit : 1);
+    unit = std::lcm(unit, getRowCutUnit(op, width));
   int64_t part =
       llvm::alignTo(divideCeilSigned(width, mesh.getSize(axis)), unit);
   for (Operation *op : inner) {

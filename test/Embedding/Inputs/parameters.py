@@ -34,6 +34,20 @@ def download(address, size):
     return array
 
 
+def upload_escapes(room):
+    records = np.full((1 + room, 32), -1, np.int32)
+    records[0, :2] = 0, room
+    return upload(records)
+
+
+def make_escapes():
+    """Packs without any room, and returns just the room that that asks for."""
+    empty = upload_escapes(0)
+    table[names.index("escapes")] = upload(np.array([empty], np.int64))
+    instance.move_weights(0, ctypes.addressof(table), unpacks=False)
+    return upload_escapes(int(download(empty, 4).view(np.int32)[0]))
+
+
 job = pickle.load(sys.stdin.buffer)
 cuda_api.start()
 instance = Instance(sys.argv[1], 0, 0, 1, None)
@@ -50,6 +64,8 @@ if "packed" in names:
     place = names.index("packed")
     size = int(np.prod(instance.parameters[place].shape))
     table[place] = make_garbage(size)
+    if "escapes" in names:
+        table[names.index("escapes")] = upload(np.array([make_escapes()], np.int64))
     instance.move_weights(0, ctypes.addressof(table), unpacks=False)
     packed = download(table[place], size)
     for index in moved:

@@ -344,9 +344,9 @@ Result<Matrix> Opener::open() const {
   MOE_ASSIGN(matrix.shape, findShape(values.shape, *format));
   int64_t depth = matrix.shape.back();
   int64_t rows = matrix.shape[0] * (isStacked() ? matrix.shape[1] : 1);
-  // FP4 is MX's, whatever the configuration says of the other matrices.
+  // FP4 is MX's, whatever the configuration says of the other weights.
   Quantisation scheme =
-      format->codec == Codec::E2M1 ? Quantisation::mx() : quantisation;
+      format->codec == Codec::E2M1 ? quantisation.asMx() : quantisation;
   matrix.blockRows = scheme.blockRows;
   int64_t blockDepth = scheme.blockDepth;
   Shape blocks{divideUp(rows, matrix.blockRows), divideUp(depth, blockDepth)};
