@@ -5,21 +5,21 @@ This process only forks others; see isolation.py.
 
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import groupby
 
-from bench import method, needs, ours, survey, tables, tuning
+from bench import method, needs, ours, survey, tables, tuning, workers
 from bench.isolation import Child, ChildError, map_isolated
 from bench.moe_run import MoeRun
 from bench.options import Run
 from bench.progress import Progress
 from bench.results import Cell, Outcome, Results, save, select_cells
-from bench.suites import OURS, Job, plan_jobs
+from bench.suites import OURS, Job, Shape, plan_jobs
 
 #: A peer that takes longer over one cell on a GPU has hung.
 _PATIENCE_SECONDS = {"cuda": 60, "cpu": None}
-#: The optional peers compile their kernels within a cell, one after another.
-_COMPILING_PATIENCE_SECONDS = 600
 
 #: Each is a job and a number of tokens.
 _Cells = list[tuple[Job, int]]
@@ -60,10 +60,16 @@ class _Runner:
         self._plan = {name: _list_cells(name, self._jobs) for name in present}
         self._triton_peers = [name for name in run.contenders if name not in (OURS, *optional)]
         self._precompiles = bool(self._triton_peers) and self._jobs[0].device == "cuda"
+        self._workers: dict[tuple[str, Shape], workers.Worker] = {}
         self._turns: dict[tuple[str, Job, int], list[Outcome]] = {}
         self._start = time.monotonic()
-        # The survey, and two waits for the peers' kernels.
-        self._progress = Progress((3 if self._precompiles else 1) + _count_steps(self._plan))
+        self._worker_jobs: dict[tuple[str, Shape], list[Job]] = {}
+        for name in optional:
+            for job in _list_jobs(self._plan.get(name, [])):
+                self._worker_jobs.setdefault((name, job.shape), []).append(job)
+        # The survey, and the waits for the peers' kernels.
+        waits = (3 if self._precompiles else 1) + len(self._worker_jobs)
+        self._progress = Progress(waits + _count_steps(self._plan))
 
     def _say(self, text: str) -> None:
         if self._progress.is_shown:
@@ -105,12 +111,19 @@ class _Runner:
                 outcome = _fail(outcomes) if isinstance(outcomes, ChildError) else outcomes[count]
                 self._add(OURS, job, count, outcome)
 
+    def _run_peer(
+        self, name: str, cells: _Cells
+    ) -> Iterator[tuple[tuple[Job, int], Outcome | ChildError]]:
+        if name not in needs.OPTIONAL_PEERS:
+            patience = _PATIENCE_SECONDS[self._jobs[0].device]
+            yield from map_isolated(partial(tuning.measure, name), cells, patience)
+            return
+        for shape, own in groupby(cells, key=lambda cell: cell[0].shape):
+            yield from self._workers[name, shape].measure(list(own))
+
     def _measure_peer(self, name: str, cells: _Cells) -> None:
         steps = [_describe(name, job, count) for job, count in cells]
-        patience = _PATIENCE_SECONDS[self._jobs[0].device]
-        if name in needs.OPTIONAL_PEERS:
-            patience = _COMPILING_PATIENCE_SECONDS
-        measured = map_isolated(partial(tuning.measure, name), cells, patience)
+        measured = self._run_peer(name, cells)
         for (job, count), result in self._progress.follow(steps, measured):
             self._add(name, job, count, _fail(result) if isinstance(result, ChildError) else result)
 
@@ -158,6 +171,15 @@ class _Runner:
             self._say(line)
         return compiler
 
+    def _start_workers(self, stack: ExitStack) -> None:
+        limit = workers.make_limit()
+        for key, jobs in self._worker_jobs.items():
+            self._workers[key] = stack.enter_context(closing(workers.Worker(key[0], jobs, limit)))
+        for (name, shape), worker in self._workers.items():
+            with self._progress.step(f"compiling {name} for {shape.name}"):
+                worker.wait()
+            self._say(f"compiled {name} for {shape.name}")
+
     def measure(self) -> None:
         self._survey()
         self._report_missing()
@@ -166,10 +188,11 @@ class _Runner:
             if self._precompiles:
                 compiler = stack.enter_context(closing(self._start_compiling()))
             compiler = self._hear_from(compiler, "listing the peers' kernels")
+            self._start_workers(stack)
             self._measure_ours(self._plan.get(OURS, []))
             self._hear_from(compiler, "compiling the peers' kernels")
-        self._measure_peers(self._plan)
-        self._take_further_turns()
+            self._measure_peers(self._plan)
+            self._take_further_turns()
 
 
 def measure(run: Run) -> Results:

@@ -1,5 +1,7 @@
 """Finds a peer's best configuration for each cell, and times and checks that."""
 
+import contextlib
+import gc
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -89,6 +91,26 @@ def _measure_cell(workload: Workload, peer: Peer, count: int) -> Outcome:
         outcome["status"] = "wrong"
         outcome["reason"] = f"relative error {error:.1e}" if error else "output not finite"
     return outcome
+
+
+def rehearse(name: str, jobs: Sequence[Job]) -> None:
+    """Runs every variant of a peer with one stage, which makes it compile them."""
+    prepare_process(jobs[0].device)
+    for job in jobs:
+        workload = Workload(job)
+        peer = peers.load(name)(workload)
+        for batches in map(workload.cut_batches, job.tokens):
+            (variants,) = peer.make_stages(batches).values()
+            for step in variants.values():
+                with contextlib.suppress(Exception):
+                    _run_forwards([step], [batch.tokens for batch in batches])
+
+
+def free_memory() -> None:
+    """Leaves the GPU idle and empty for other processes."""
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
 
 
 def measure(name: str, cells: Sequence[tuple[Job, int]]) -> Iterator[Outcome]:

@@ -118,6 +118,13 @@ struct WeightLayout {
             (reg / 2 * 4 + thread % 4) * fragment + shift / span};
   }
 
+  /// Whether a row's scales are followed by the largest of them. Decoding to 8
+  /// bits applies powers of two relative to that.
+  bool keepsPeaks(const WeightFormat &format) const {
+    return fragment == 4 && format.codec == Codec::E2M1 &&
+           format.scales == ScaleType::E8M0 && !format.scalesLast();
+  }
+
   /// Whether a value's bits lie elsewhere than from its `shift` on.
   bool scattersBits(const CodecSpec &codec) const {
     return codec.fragmentBits.count(fragment) != 0;

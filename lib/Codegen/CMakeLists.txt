@@ -11,6 +11,7 @@ moe_add_library(MoeCodegen SOURCES
   Cpu/Blocking.cpp
   Cpu/CpuLowering.cpp
   Cpu/Decoder.cpp
+  Cpu/Digits.cpp
   Cpu/Gemv.cpp
   Cpu/Matmul.cpp
   Cpu/MicroKernels.cpp

@@ -74,6 +74,7 @@ Status PlanePacker::placeScales(const QuantisedPart &quantised, int64_t row,
   const WeightLayout &layout = weight.layout;
   const int64_t bytes =
       plane == Plane::Zeros ? 1 : getSpec(format.scales).bytes;
+  const int64_t peakGroup = format.getGroupOf(weight.depth - 1) + 1;
   for (int64_t g = 0; g < quantised.numGroups; ++g) {
     std::byte *to =
         into + (g * layout.rows + packedRow) / layout.scaleRows * bytes;
@@ -85,6 +86,10 @@ Status PlanePacker::placeScales(const QuantisedPart &quantised, int64_t row,
     if (packedRow % layout.scaleRows != 0 && std::memcmp(to, value, bytes) != 0)
       return fail("the rows of a block have different scales");
     std::memcpy(to, value, bytes);
+    if (layout.keepsPeaks(format)) {
+      std::byte &peak = into[peakGroup * layout.rows + packedRow];
+      peak = g > 0 ? std::max(peak, value[0]) : value[0];
+    }
   }
   return {};
 }

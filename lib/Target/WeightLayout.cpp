@@ -67,7 +67,7 @@ std::vector<int64_t> PackedWeight::getShape(Plane plane) const {
   case Plane::Zeros:
     return {numSlots, panels,
             format->getGroupOf((format->isActOrder ? wholeDepth : depth) - 1) +
-                1,
+                1 + layout.keepsPeaks(*format),
             layout.rows / layout.scaleRows};
   case Plane::Groups:
     return {numSlots, numProjections, depth};

@@ -23,8 +23,7 @@ static LayoutAttr chooseLayout(FusedGemmOp op) {
   types.quantisesOutput = op.fusesQuantiser();
   moert::WeightLayout layout =
       getBackend(schedule).chooseLayout(schedule, types, getTarget(op));
-  std::string violation =
-      schedule.findViolation(types, layout, getWidth(op.getInput().getType()));
+  std::string violation = schedule.findViolation(types, layout);
   if (violation.empty())
     return LayoutAttr::get(op.getContext(), layout);
   op.emitOpError("cannot use ") << schedule.getUnit() << ": " << violation;

@@ -65,7 +65,7 @@ def list_sources(experts: Any) -> tuple[Source, ...]:
     return tuple(sources)
 
 
-def _describe_fp8(experts: Any) -> Format:
+def describe_fp8(experts: Any) -> Format:
     """With the rule by which a checkpoint's activations are quantised."""
     rows, columns = experts.block_size or (0, 0)
     weights = Format(codec="e4m3", block=(rows, columns))
@@ -86,7 +86,7 @@ def _describe(experts: Any) -> ExpertsConfig:
         top_k=1,
         activation=trace_activation(experts),
         interleaved=not experts.is_concatenated,
-        format=_describe_fp8(experts) if isinstance(experts, FP8Experts) else None,
+        format=describe_fp8(experts) if isinstance(experts, FP8Experts) else None,
     )
 
 

@@ -1,5 +1,6 @@
 """The two forms in which transformers has experts of 4 bits: gpt-oss's, and DeepSeek V4's."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from moe_mlir._compiler import Options
 from moe_mlir._config import ClampedSwiglu, ExpertsConfig, Format
-from moe_mlir._hf_experts import check_support, list_sources, trace_activation
+from moe_mlir._hf_experts import check_support, describe_fp8, list_sources, trace_activation
 from moe_mlir._hf_packed import PackedExperts, PackedState, view_as_bytes
 from moe_mlir._hf_patches import find_forward, set_class
 from moe_mlir._hf_watch import STATE
@@ -47,9 +48,8 @@ class DeepseekFp4Experts(PackedExperts):
     _apply_gate = FP8Experts._apply_gate
 
     def describe(self) -> ExpertsConfig:
-        return ExpertsConfig(
-            top_k=1, activation=trace_activation(self), packed=True, format=_FORMAT
-        )
+        format = dataclasses.replace(describe_fp8(self), codec=_FORMAT.codec, block=_FORMAT.block)
+        return ExpertsConfig(top_k=1, activation=trace_activation(self), packed=True, format=format)
 
 
 def has_4_bits(module: Any) -> bool:

@@ -30,4 +30,4 @@ def runner(monkeypatch):
     from bench import runner
 
     yield runner
-    del sys.modules["bench.runner"], bench.runner
+    del sys.modules["bench.runner"], bench.runner, sys.modules["bench.workers"], bench.workers

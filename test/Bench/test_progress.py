@@ -88,7 +88,7 @@ def test_fetch(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("contenders", "total"),
-    [("ours", 2), ("vllm", 5), ("ours,vllm", 6), ("deep_gemm", 3), ("flashinfer", 1)],
+    [("ours", 2), ("vllm", 5), ("ours,vllm", 6), ("deep_gemm", 4), ("flashinfer", 1)],
 )
 def test_run(runner, tmp_path, capsys, contenders, total):
     run = options.parse(["--suite=smoke", f"--contenders={contenders}", f"--json={tmp_path}/a"])

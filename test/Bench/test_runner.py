@@ -1,5 +1,9 @@
 """The order of a run: missing peers, and the turns of cells at the power cap."""
 
+import os
+
+import pytest
+
 from bench import options
 from samples import ok
 
@@ -46,3 +50,24 @@ def test_a_missing_peer_is_listed_and_is_no_rival(runner, tmp_path):
     assert order == ["ours", "vllm"]
     missing = {"status": "unavailable", "reason": "no DSL"}
     assert cells == [{"ours": ok(1), "vllm": WRONG, "flashinfer": missing}] * 2
+
+
+def run_deep_gemm(runner, folder):
+    arguments = ["--suite=smoke", "--contenders=deep_gemm", f"--json={folder}/a"]
+    cells = runner.measure(options.parse(arguments))["cells"]
+    return [cell["contenders"]["deep_gemm"] for cell in cells]
+
+
+def test_an_optional_peer_is_timed_where_it_compiled(runner, tmp_path):
+    compiled = []
+    runner.tuning.rehearse = lambda name, jobs: compiled.extend(jobs)
+    runner.tuning.measure = lambda name, cells: [ok(len(compiled))] * len(cells)
+    assert run_deep_gemm(runner, tmp_path) == [ok(1), ok(1)]
+
+
+@pytest.mark.parametrize("dies_compiling", [False, True])
+def test_a_lost_worker_costs_only_its_cell(runner, tmp_path, dies_compiling):
+    runner.tuning.rehearse = lambda name, jobs: dies_compiling and os._exit(3)
+    runner.tuning.measure = lambda name, cells: (ok(n) if n > 1 else os._exit(3) for _, n in cells)
+    lost = {"status": "failed", "reason": "its process ended with status 3"}
+    assert run_deep_gemm(runner, tmp_path) == [lost, ok(2048)]

@@ -84,7 +84,7 @@ def test_experts_stay_quantised(name):
 @pytest.mark.parametrize("name", ["fp8", "fp8-ue8m0", *FOUR_BITS])
 def test_tokens_of_16_bits(name, device):
     model = load(name, dtype=torch.bfloat16, device_map=device)
-    assert_right(model, name, LIMITS["bf16" if name in FOUR_BITS else "e4m3"])
+    assert_right(model, name, LIMITS["bf16" if name == "mxfp4" else "e4m3"])
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp4"])

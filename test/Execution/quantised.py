@@ -40,12 +40,13 @@ def int8(random, rows, depth):
     return codes * scales, {"weight": codes, "weight_scale": grid}
 
 
-def fp4(random, rows, depth):
+def fp4(random, rows, depth, exponents=None):
     codes = random.integers(0, 16, (rows, depth))
-    exponents = random.integers(120, 124, (rows, depth // 32), np.uint8)
+    if exponents is None:
+        exponents = random.integers(120, 124, (rows, depth // 32), np.uint8)
     tensors = {
         "weight": pack(codes, range(2), np.int8),
-        "scale": exponents.view(ml_dtypes.float8_e8m0fnu),
+        "scale": exponents.astype(np.uint8).view(ml_dtypes.float8_e8m0fnu),
     }
     return FP4[codes] * 2.0 ** (exponents.repeat(32, axis=1) - 127.0), tensors
 

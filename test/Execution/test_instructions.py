@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import DTYPES, Shape
-from quantised import SCHEMES
+from harness import DTYPES, LIMITS, Shape, assert_close
+from quantised import SCHEMES, write_checkpoints
 
 # Each set needs its flag in /proc/cpuinfo, and the flags of those before it.
 FLAGS = {"avx2": "avx2", "avx512": "avx512bw", "avx512-bf16": "avx512_bf16", "amx": "amx_bf16"}
@@ -109,6 +109,30 @@ def test_quantised_weights_meet_each_number_of_rows(limited, tmp_path, name, dty
     assert not find_gemvs(many)
 
 
+@pytest.mark.parametrize("name", ["int8", "w4a8", "w4a8-zeros"])
+def test_integers_meet_in_whole_lines(limited, tmp_path, name):
+    """AMX multiplies bytes only where K and its groups are multiples of 64."""
+    quantised, floats = write_checkpoints(tmp_path, name, shape=Shape(1088, 192, 2, 2))
+    tokens = np.random.default_rng(0).standard_normal((75, 1088))
+    expected = limited.reference().apply(tokens, floats)
+    assert_close(limited.apply(tokens, quantised), expected, LIMITS["int8"])
+
+
+@pytest.mark.parametrize("schedule", ["", "gemv=1 tile_columns=192 tile_k=96 k_splits=2"])
+@pytest.mark.parametrize("name", ["fp4", "awq", "int8-weights-only"])
+def test_rows_of_any_size_become_digits(limited, tmp_path, name, schedule):
+    """Zeros, an outlier, tiny values, NaN and infinity, beside an ordinary row."""
+    quantised, floats = write_checkpoints(tmp_path, name, shape=Shape(416, 160, 4, 1))
+    tokens = np.random.default_rng(0).standard_normal((6, 416))
+    tokens[0], tokens[1, 7], tokens[2], tokens[4, 200] = 0, 1e4, 1e-12 * tokens[2], np.nan
+    tokens[5, 9] = np.inf
+    output = limited.apply(tokens, quantised, f"--schedule={schedule}")
+    assert not output[0].any()
+    assert not np.isfinite(output[4:]).any()
+    for row, wanted in zip(output[1:4], limited.reference().apply(tokens[1:4], floats), strict=True):
+        assert_close(row[None].astype(float), wanted[None].astype(float), LIMITS["bf16"])
+
+
 @pytest.mark.parametrize("schedule", ["gemv=1", "gemv=1 tile_columns=192 tile_k=96 k_splits=2"])
 @pytest.mark.parametrize("name", ["w4a8-zeros", "int8-weights-only"])
 def test_gemv_takes_a_deep_sum_in_parts(limited, tmp_path, name, schedule):
@@ -142,7 +166,7 @@ def test_quantised_and_batch_invariant(limited, tmp_path, name):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the sets are those of x86-64")
 @pytest.mark.parametrize("instructions", FLAGS)
-@pytest.mark.parametrize("name", ["fp8-block", "fp4", "w4a8-zeros"])
+@pytest.mark.parametrize("name", ["fp8-block", "fp4", "w4a8-zeros", "int8"])
 def test_decoders_compile_for_each_set(cpu, tmp_path, name, instructions):
     config = Shape(128, 128, 2, 1).write_config(tmp_path, quantization_config=SCHEMES[name])
     cpu(config, "--instructions", instructions, "--emit", "module", "-o", tmp_path / "layer.moe")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from harness import EXAMPLE, FIXTURES, LIMITS, Case, Shape, assert_close
-from quantised import CONVERSIONS, SCHEDULES, SCHEMES
+from quantised import CONVERSIONS, FORMATS, ONE_PART, SCHEDULES, SCHEMES, fp4, write_checkpoints
 from sharded import EXCHANGES, case, plan
 
 ON_HOPPER = ["simulated", "cuda"]
@@ -33,6 +33,53 @@ def test_forced_schedules(request, run, backend, tmp_path, name):
 def test_plain_lowering_reads_each_layout(run, tmp_path, name):
     config = Shape(160, 144, 3, 2).write_config(tmp_path, quantization_config=SCHEMES[name])
     run.check(config, [30], limit=run.get_limit(config, dtype="bf16"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", *ON_HOPPER], indirect=True)
+@pytest.mark.parametrize("name", ["fp4", "awq", "fp8-weights-only"])
+def test_fp8_activations_on_request(run, tmp_path, name):
+    quantised, floats = write_checkpoints(tmp_path, name, shape=Shape(288, 160, 2, 1))
+    tokens = np.random.default_rng(0).standard_normal((70, 288))
+    expected = run.reference().apply(tokens, floats)
+    for count in 3, 70:
+        output = run.apply(tokens[:count], quantised, "--fp8-activations").astype(float)
+        error = np.linalg.norm(output - expected[:count]) / np.linalg.norm(expected[:count])
+        assert LIMITS["bf16"] < error < LIMITS["e4m3"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        (None, [], "the experts' weights are not quantised"),
+        ("fp4", ["--dtype=f32"], "those of f32 are never rounded"),
+        ("w4a8", [], "the format has int8 activations"),
+        ("int8-weights-only", [], "weights of int8"),
+        ("gptq-order", [], "with act-order"),
+    ],
+)
+def test_fp8_activations_are_refused(cpu, tmp_path, name, options, cause):
+    config = Shape(128, 128, 2, 1).write_config(tmp_path, quantization_config=SCHEMES.get(name))
+    assert cause in cpu.refuse(config, "--fp8-activations", *options)
+
+
+@pytest.mark.parametrize("backend", ON_HOPPER, indirect=True)
+@pytest.mark.parametrize("schedule", ["", ONE_PART])
+def test_fp4_exponents_far_below_their_rows_largest(run, monkeypatch, tmp_path, schedule):
+    """Tokens that are zero in each row's largest block leave only one 2^11 times smaller."""
+
+    def draw(random, rows, depth):
+        exponents = np.full((rows, depth // 32), 122)
+        if depth == 256:
+            exponents[:, 2], exponents[:, 5] = 133, 1
+        return fp4(random, rows, depth, exponents)
+
+    monkeypatch.setitem(FORMATS, "fp4-fp8", (SCHEMES["fp4-fp8"], draw))
+    quantised, floats = write_checkpoints(tmp_path, "fp4-fp8", shape=Shape(256, 128, 2, 1))
+    tokens = np.random.default_rng(0).standard_normal((20, 256))
+    for unseen in slice(0), slice(64, 192):
+        tokens[:, unseen] = 0
+        output = run.apply(tokens, quantised, f"--schedule={schedule}")
+        assert_close(output, run.reference().apply(tokens, floats), LIMITS["e4m3"])
 
 
 @pytest.mark.quick
@@ -155,3 +202,4 @@ def test_bad_conversion_is_refused(cpu, tmp_path):
     config = Shape(64, 64, 2, 1).write_config(tmp_path)
     assert "fp8, int8, w4a8 or w4a16, got 'fp6'" in cpu.refuse(config, "--quantize=fp6")
     assert "mark the weights as quantized" in cpu.refuse(EXAMPLE, "--quantize=fp8")
+    assert "give the weights inputs" in cpu.refuse(EXAMPLE, "--fp8-activations")

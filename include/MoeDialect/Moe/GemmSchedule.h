@@ -31,6 +31,8 @@ struct OperandTypes {
   MemRefType inPlace{};
   /// Whether the weights are bf16, and packed with exact compression.
   bool isCompressed = false;
+  /// The extent of K.
+  int64_t depth = 0;
 
   int64_t getRowBytes() const { return rowType.getIntOrFloatBitWidth() / 8; }
   /// Whether the weights have scales within the sum over K.
@@ -57,6 +59,7 @@ struct GemmTiling {
   /// Hints for L2.
   int64_t evictFirst = 0;
   int64_t prefetch = 0;
+  int64_t prefetchNext = 0;
   int64_t discard = 0;
 
   /// One block's part of a tile's rows.

@@ -17,11 +17,11 @@ def Moe_GemmSchedule : AttrInterface<"GemmScheduleAttr"> {
     InterfaceMethod<"Whether the epilogue can work on whole rows.",
                     "bool", "canQuantiseOutput">,
     InterfaceMethod<[{
-        The rule that it breaks for these operands, whose K is `depth`; empty if
-        it can multiply them.
+        The rule that it breaks for these operands; empty if it can multiply
+        them.
       }], "std::string", "findViolation",
       (ins "const ::mlir::moe::OperandTypes &":$types,
-           "const ::moert::WeightLayout &":$layout, "int64_t":$depth)>
+           "const ::moert::WeightLayout &":$layout)>
   ];
 }
 

@@ -209,12 +209,13 @@ def Moe_LayoutAttr : Moe_Attr<"Layout", "layout"> {
     | `input_scale`, `least_input_scale` | `[1]` | The largest and the least static scale of all experts |
 
     With a `fragment` of 2 or 4, a block's values lie in the order in which the
-    threads of an MMA dequantise them into registers of that many values.
+    threads of an MMA dequantise them into registers of that many values. With 4,
+    exponents of `e2m1` values have one more `g`, which is each row's largest.
 
     `compressed` blocks hold 64 by 64 values of bf16 exactly, in 49 lines of 32
     words. What does not fit there is in the plane `escapes`, as records of one
     line. That plane is `[slot, record, word]` for repacked weights. All loaded
-    weights share one, as `[1, record, word]`.
+    or compact weights share one, as `[1, record, word]`.
   }];
   let parameters = (ins "int64_t":$rows, "int64_t":$depth,
                         "int64_t":$interleave,

@@ -10,7 +10,6 @@
 using namespace mlir;
 using namespace mlir::moe;
 
-constexpr int64_t kMantissaBits = 23;
 constexpr int64_t kBias = 127;
 constexpr int64_t kNanBits = 0x7f;
 

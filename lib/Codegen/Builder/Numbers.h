@@ -8,6 +8,9 @@
 
 namespace mlir::moe {
 
+/// Of an f32.
+constexpr int64_t kMantissaBits = 23;
+
 /// An f32's bits as an i32, and back.
 Val toBits(Val value);
 Val fromBits(Val bits);

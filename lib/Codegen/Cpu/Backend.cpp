@@ -42,7 +42,7 @@ static int64_t chooseColumns(const GemmProblem &problem, int64_t panelRows,
 static bool suitsGemv(const GemmProblem &problem) {
   double meanRows =
       real(problem.numTokens) * problem.topK / real(problem.numGroups);
-  return meanRows <= kMostGemvRows && hasGemv(problem.types, problem.depth);
+  return meanRows <= kMostGemvRows && hasGemv(problem.types);
 }
 
 namespace {
@@ -76,7 +76,7 @@ public:
     for (const Schedule &schedule : space.schedules) {
       std::string violation = findTilingViolation(schedule, problem, panelRows);
       if (violation.empty())
-        violation = schedule.findGemvViolation(problem.types, problem.depth);
+        violation = schedule.findGemvViolation(problem.types);
       tryCandidate(candidates, schedule, violation, model);
     }
     return candidates;

@@ -134,7 +134,7 @@ void Blocking::multiplyPanel(Value ownRows, const PanelRange &range,
 
   auto addBlock = [&](Val first, int64_t size) {
     auto getScales = [&](int64_t row, int64_t column) {
-      Val own = loadRowScale(b, op, first + row, range.begin);
+      Val own = loadRowScale(b, op, min(first + row, numRows - 1), range.begin);
       return own ? own * weightScales[column / lanes]
                  : weightScales[column / lanes];
     };

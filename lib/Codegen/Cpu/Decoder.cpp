@@ -149,6 +149,44 @@ Decoder::Values Decoder::decode(Val words, Val zeros) {
   };
 }
 
+int Decoder::getUnsignedZero() const {
+  if (way == Way::SmallFloats)
+    return static_cast<int>(codec.peak / getUnit());
+  return codec.bits == 8 ? 128 : codec.zeroPoint;
+}
+
+Vals Decoder::toUnsigned(Val words) {
+  if (codec.bits == 8)
+    return {words ^ static_cast<int32_t>(0x80808080)};
+  Vals bytes{words & kLowNibbles, (words >> 4) & kLowNibbles};
+  if (way == Way::SmallFloats)
+    for (Val &nibbles : bytes)
+      nibbles = b.reinterpret(
+          lookUp(b.reinterpret(nibbles, b.getI8Type()),
+                 [&](int value) {
+                   return static_cast<int>(codec.decode(value) / getUnit()) +
+                          getUnsignedZero();
+                 }),
+          b.getI32Type());
+  return bytes;
+}
+
+Vals Decoder::decodeQuads(Val words, Val zeros) {
+  Vals bytes = toBytes(words, zeros), quads;
+  const auto count = static_cast<int64_t>(bytes.size());
+  const int64_t length = bytes[0].length();
+  for (int64_t first = 0; first < codec.getValuesPerWord(); first += kWordBytes)
+    quads.push_back(b.reinterpret(
+        b.shuffle(bytes.front(), bytes.back(), length,
+                  [&](int64_t byte) {
+                    int64_t place = first + byte % kWordBytes;
+                    return place % count * length +
+                           byte / kWordBytes * kWordBytes + place / count;
+                  }),
+        b.getI32Type()));
+  return quads;
+}
+
 Vals Decoder::decodePairs(Val words, Val zeros) {
   Vals bytes = toBytes(words, zeros), pairs;
   const auto count = static_cast<int64_t>(bytes.size());

@@ -28,6 +28,17 @@ public:
   /// The values as i16, which need no factor: in each i32, two neighbours.
   Vals decodePairs(Val words, Val zeros);
 
+  /// The same as i8, four neighbours in each i32.
+  Vals decodeQuads(Val words, Val zeros);
+
+  /// For integers and floats of 4 bits: the values as unsigned bytes, in units
+  /// of `getUnit` and too large by their zero point. Of 4 bits, the even places
+  /// come first, and then the odd ones.
+  Vals toUnsigned(Val words);
+  double getUnit() const { return codec.decode(1); }
+  /// That of a format which stores none.
+  int getUnsignedZero() const;
+
 private:
   enum class Way : uint8_t { Integers, SmallFloats, E4M3, Arithmetic };
 

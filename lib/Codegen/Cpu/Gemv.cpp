@@ -11,6 +11,7 @@
 #include "Codegen/Builder/Memory.h"
 #include "Codegen/Builder/Numbers.h"
 #include "Codegen/Cpu/Decoder.h"
+#include "Codegen/Cpu/Digits.h"
 #include "Codegen/Cpu/MicroKernels.h"
 #include "Codegen/Cpu/Panels.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -28,12 +29,12 @@ constexpr int64_t kSpanDepth = 8192;
 /// Of 8-bit weights in place.
 constexpr int64_t kWordsInUnit = kDepthUnit / 4;
 
-bool cpu::hasGemv(const OperandTypes &types, int64_t depth) {
+bool cpu::hasGemv(const OperandTypes &types) {
   if (!types.inPlace)
     return types.format && !types.format->isActOrder &&
            types.format->group % types.format->getCodec().getValuesPerWord() ==
                0;
-  if (depth % kDepthUnit != 0 || types.getWeightGroup() % kDepthUnit != 0)
+  if (types.depth % kDepthUnit != 0 || types.getWeightGroup() % kDepthUnit != 0)
     return false;
   return types.inPlace.getStridesAndOffset().first.back() == 1 ||
          (isTransposed(types.inPlace) && !types.format &&
@@ -51,6 +52,7 @@ public:
         slot(b.wrap(op.getSlot())), column(b.wrap(op.getColumn())) {}
 
   void multiplyWords();
+  void multiplyDigits(Digits &digits);
   void multiplyAlongDepth();
   void multiplyTransposed();
 
@@ -68,8 +70,25 @@ private:
   Val toSpan(Val k) {
     return b.cast<arith::ExtUIOp>(k - begin, b.getI64Type());
   }
+  /// Panels that advance together, each as a stream of memory. A *vector*
+  /// counts through the lanes of all.
+  struct Streams {
+    Val step;
+    /// The panels of each.
+    int64_t length;
+    Vals panels{};
+    SmallVector<Value> starts{};
+  };
+  int64_t getPanelVectors() { return op.getLayout().getRows() / lanes; }
+  int64_t countStreams(int64_t wantedVectors);
+  void forEachStep(int64_t numStreams,
+                   function_ref<void(const Streams &)> body);
+  Val loadPlane(const Streams &streams, Value plane, Val group, int64_t vector);
+  void addToSum(const Streams &streams, int64_t row, int64_t vector, Val part,
+                Val scale);
+
   Val loadFloats(Value address, int64_t length);
-  Val loadWords(Value panel, Val inSpan, int64_t vector);
+  Val loadWords(const Streams &streams, Val inSpan, int64_t vector);
   void prefetchLines(Value address, int64_t distance, int64_t bytes);
   void updateSum(int64_t row, int64_t projection, Val inTile, int64_t length,
                  function_ref<Val(Val)> update);
@@ -94,7 +113,9 @@ Val Gemv::loadFloats(Value address, int64_t length) {
 }
 
 /// One vector of a packed panel. The first also prefetches for all of them.
-Val Gemv::loadWords(Value panel, Val inSpan, int64_t vector) {
+Val Gemv::loadWords(const Streams &streams, Val inSpan, int64_t vector) {
+  Value panel = streams.starts[vector / getPanelVectors()];
+  vector %= getPanelVectors();
   constexpr int64_t kPrefetchBytes = 2048;
   const int64_t lineBytes = op.getLayout().getRows() * 4;
   Value line =
@@ -133,41 +154,64 @@ Vals Gemv::forEachGroup(
                 });
 }
 
+int64_t Gemv::countStreams(int64_t wantedVectors) {
+  return std::gcd(op.getTiling().tileColumns / op.getLayout().getRows(),
+                  std::max<int64_t>(wantedVectors / getPanelVectors(), 1));
+}
+
+void Gemv::forEachStep(int64_t numStreams,
+                       function_ref<void(const Streams &)> body) {
+  LayoutAttr layout = op.getLayout();
+  const int64_t length =
+      op.getTiling().tileColumns / layout.getRows() / numStreams;
+  Val firstPanel = column / layout.getInterleave();
+  Val numSteps = min(b.i32(op.getNumPanels()) - firstPanel, length);
+  b.loop(b.i32(0), numSteps, b.i32(1), [&](Val step) {
+    Streams streams{step, length};
+    // Past the weights' end, the last panel repeats.
+    for (int64_t i = 0; i < numStreams; ++i) {
+      streams.panels.push_back(
+          min(firstPanel + step + i * length, op.getNumPanels() - 1));
+      streams.starts.push_back(locateWeights(
+          b, op, {slot, streams.panels[i], begin / layout.getDepth()}));
+    }
+    body(streams);
+  });
+}
+
+Val Gemv::loadPlane(const Streams &streams, Value plane, Val group,
+                    int64_t vector) {
+  return loadForGroup(b, op, plane, streams.panels[vector / getPanelVectors()],
+                      group, vector % getPanelVectors() * lanes);
+}
+
+void Gemv::addToSum(const Streams &streams, int64_t row, int64_t vector,
+                    Val part, Val scale) {
+  const int64_t run = op.getLayout().getInterleave();
+  int64_t inPanel = vector % getPanelVectors() * lanes;
+  updateSum(row, inPanel / run,
+            (streams.step + vector / getPanelVectors() * streams.length) * run +
+                inPanel % run,
+            lanes, [&](Val sum) {
+              return scale ? fma(part, scale, sum) : sum + part;
+            });
+}
+
 /// Packed and quantised: a lane is a row of weights. A group's sum is scaled
 /// when it is complete. The fewer the rows, the more panels advance together.
 void Gemv::multiplyWords() {
-  const int64_t panelRows = op.getLayout().getRows();
-  const int64_t run = op.getLayout().getInterleave();
   const int64_t count = op.getLayout().getDepth();
-  const int64_t tilePanels = op.getTiling().tileColumns / panelRows;
-  const int64_t perPanel = panelRows / lanes;
   // The vectors whose multiply-adds alternate.
   const int64_t wanted = std::max<int64_t>(kChains / 2 / numRows, 1);
-  const int64_t numStreams =
-      std::gcd(tilePanels, std::max<int64_t>(wanted / perPanel, 1));
-  const int64_t numVectors = numStreams * perPanel;
+  const int64_t numVectors = countStreams(wanted) * getPanelVectors();
   const int64_t atOnce = std::min(wanted, numVectors);
-  const int64_t length = tilePanels / numStreams;
   Decoder decoder(b, op);
-  Val firstPanel = column / run;
-  Val numSteps = min(b.i32(op.getNumPanels()) - firstPanel, length);
-  b.loop(b.i32(0), numSteps, b.i32(1), [&](Val step) {
-    // Past the weights' end, the last panel repeats.
-    Vals panels;
-    SmallVector<Value> starts;
-    for (int64_t i = 0; i < numStreams; ++i) {
-      panels.push_back(
-          min(firstPanel + step + i * length, op.getNumPanels() - 1));
-      starts.push_back(locateWeights(b, op, {slot, panels[i], begin / count}));
-    }
+  forEachStep(countStreams(wanted), [&](const Streams &streams) {
     forEachGroup({}, [&](Val group, Val first, Val last, ArrayRef<Val>) {
-      auto loadPlane = [&](Value plane, int64_t i) {
-        return loadForGroup(b, op, plane, panels[i / perPanel], group,
-                            i % perPanel * lanes);
-      };
       Vals zeros;
       for (int64_t i = 0; i < numVectors; ++i)
-        zeros.push_back(decoder.prepareZeros(loadPlane(op.getZeros(), i)));
+        zeros.push_back(
+            decoder.prepareZeros(loadPlane(streams, op.getZeros(), group, i)));
       auto addLine = [&](Val k, ArrayRef<Val> before) {
         Vals after(before);
         for (int64_t least = 0; least < numVectors; least += atOnce) {
@@ -175,8 +219,8 @@ void Gemv::multiplyWords() {
           forgetLoads(b);
           SmallVector<Decoder::Values, 4> values;
           for (int64_t i = least; i < least + atOnce; ++i)
-            values.push_back(decoder.decode(
-                loadWords(starts[i / perPanel], k, i % perPanel), zeros[i]));
+            values.push_back(
+                decoder.decode(loadWords(streams, k, i), zeros[i]));
           for (int64_t place = 0; place < count; ++place)
             for (int64_t i = least; i < least + atOnce; ++i) {
               Val weights = values[i - least](place);
@@ -192,18 +236,66 @@ void Gemv::multiplyWords() {
           b.loop(first, last, b.i64(count),
                  Vals(numRows * numVectors, b.splat(b.f32(0), lanes)), addLine);
       for (int64_t i = 0; i < numVectors; ++i) {
-        Val scale = loadPlane(op.getScales(), i);
-        int64_t inPanel = i % perPanel * lanes;
-        for (int64_t row = 0; row < numRows; ++row) {
-          Val part = parts[row * numVectors + i];
-          updateSum(row, inPanel / run,
-                    (step + i / perPanel * length) * run + inPanel % run, lanes,
-                    [&](Val sum) {
-                      return scale ? fma(part, scale, sum) : sum + part;
-                    });
-        }
+        Val scale = loadPlane(streams, op.getScales(), group, i);
+        for (int64_t row = 0; row < numRows; ++row)
+          addToSum(streams, row, i, parts[row * numVectors + i], scale);
       }
       return Vals();
+    });
+  });
+}
+
+/// The same with dot products of bytes. As many vectors go through a group
+/// together as have registers for the sums of all digits.
+void Gemv::multiplyDigits(Digits &digits) {
+  constexpr int64_t kMostVectors = 8;
+  const int64_t perVector = numRows * digits.getCount();
+  const auto wanted =
+      static_cast<int64_t>(llvm::bit_floor<uint64_t>(std::clamp<int64_t>(
+          (lanes == 16 ? 24 : 8) / perVector, 1, kMostVectors)));
+  const int64_t numVectors = countStreams(wanted) * getPanelVectors();
+  const int64_t atOnce = std::min(wanted, numVectors);
+  const int64_t weightGroup = op.getGemmTypes().getWeightGroup();
+  Decoder decoder(b, op);
+  auto addGroup = [&](const Streams &streams, Val k, int64_t least) {
+    Val first = toSpan(k);
+    SmallVector<Value> own;
+    for (int64_t row = 0; row < numRows; ++row)
+      own.push_back(digits.locate(row, first));
+    auto addLine = [&](Val inGroup, ArrayRef<Val> before) {
+      Vals after;
+      for (int64_t i = least; i < least + atOnce; ++i) {
+        Vals weights =
+            decoder.toUnsigned(loadWords(streams, first + inGroup, i));
+        for (Value row : own)
+          for (int64_t digit = 0; digit < digits.getCount(); ++digit)
+            after.push_back(addDotProducts(b, op, before[after.size()], weights,
+                                           digits.load(row, inGroup, digit)));
+      }
+      return after;
+    };
+    Vals parts =
+        b.loop(b.i64(0), min(toSpan(end) - first, digits.getGroup()),
+               b.i64(op.getLayout().getDepth()),
+               Vals(atOnce * perVector, b.splat(b.i32(0), lanes)), addLine);
+    Val group = weightGroup ? k / weightGroup : b.i32(0);
+    ArrayRef<Val> rest = parts;
+    for (int64_t i = least; i < least + atOnce; ++i) {
+      Val zeros = loadPlane(streams, op.getZeros(), group, i);
+      Val scale = loadPlane(streams, op.getScales(), group, i);
+      for (int64_t row = 0; row < numRows; ++row) {
+        Val part =
+            digits.join(own[row], rest.take_front(digits.getCount()),
+                        zeros ? zeros : b.f32(decoder.getUnsignedZero()));
+        addToSum(streams, row, i, part * decoder.getUnit(), scale);
+        rest = rest.drop_front(digits.getCount());
+      }
+    }
+  };
+  forEachStep(countStreams(wanted), [&](const Streams &streams) {
+    b.loop(begin, end, b.i32(digits.getGroup()), [&](Val k) {
+      for (int64_t least = 0; least < numVectors; least += atOnce)
+        addGroup(streams, k, least);
     });
   });
 }
@@ -332,7 +424,11 @@ void cpu::emitGemv(TileBuilder &b, tile::MatmulOp op, Val begin, Val end,
   const int64_t mostRows = op.getTiling().tileRows;
   const int64_t span = std::min(op.getSplitDepth(), kSpanDepth);
   LocalRows rows{{}, span * 4 + kLineBytes};
-  rows.start = allocateLocal(b, mostRows * rows.rowBytes);
+  std::optional<Digits> digits;
+  if (Digits::apply(op))
+    digits.emplace(b, op, span);
+  else
+    rows.start = allocateLocal(b, mostRows * rows.rowBytes);
   auto prepare = [&](Val values) {
     if (!op.getFormat())
       return values;
@@ -345,11 +441,16 @@ void cpu::emitGemv(TileBuilder &b, tile::MatmulOp op, Val begin, Val end,
   };
   b.loop(begin, end, b.i32(span), [&](Val first) {
     Val last = min(first + span, end);
-    copyRows(b, op, first, last, b.getF32Type(), rows, prepare);
+    if (digits)
+      digits->write(first, last);
+    else
+      copyRows(b, op, first, last, b.getF32Type(), rows, prepare);
     for (int64_t numRows = 1; numRows <= mostRows; ++numRows)
       b.when(b.wrap(op.getNumRows()) == numRows, [&] {
         Gemv gemv(b, op, rows, sums, numRows, first, last);
-        if (!op.getInPlace())
+        if (digits)
+          gemv.multiplyDigits(*digits);
+        else if (!op.getInPlace())
           gemv.multiplyWords();
         else if (isTransposed(op.getWeights().getType()))
           gemv.multiplyTransposed();

@@ -7,7 +7,7 @@
 
 namespace mlir::moe::cpu {
 
-bool hasGemv(const OperandTypes &types, int64_t depth);
+bool hasGemv(const OperandTypes &types);
 
 /// Adds the products of a tile to its `sums`, for a range of K.
 void emitGemv(TileBuilder &b, tile::MatmulOp op, Val begin, Val end,

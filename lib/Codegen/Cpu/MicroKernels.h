@@ -33,7 +33,7 @@ public:
   static std::unique_ptr<MicroKernel> create(TileBuilder &b, tile::MatmulOp op);
   virtual ~MicroKernel() = default;
 
-  /// f32, bf16 or i16.
+  /// f32, bf16, i16 or i8.
   virtual Type getRowType() const = 0;
   /// `numRows` must be a multiple of this. Rows that do not exist may hold
   /// anything.

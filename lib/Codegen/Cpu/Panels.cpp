@@ -16,11 +16,14 @@ using namespace mlir::moe;
 int64_t cpu::getIntegerDepth(TileBuilder &b, tile::MatmulOp op) {
   OperandTypes types = op.getGemmTypes();
   if (!types.format || types.format->isActOrder || !types.rowType.isInteger() ||
-      Schedule::of(op).unit != CpuUnit::Simd || !Schedule::hasAvx2(op) ||
-      !Decoder(b, op).hasIntegers())
+      !Schedule::hasAvx2(op) || !Decoder(b, op).hasIntegers())
     return 0;
   int64_t depth = std::gcd(op.getTiling().tileK,
                            std::gcd(types.getWeightGroup(), types.inputGroup));
+  // AMX takes a line of each row at a time.
+  if (Schedule::of(op).unit == CpuUnit::Amx &&
+      std::gcd(depth, op.getDepth()) % kLineBytes != 0)
+    return 0;
   return depth % kDepthUnit == 0 ? depth : 0;
 }
 
@@ -28,7 +31,7 @@ Type cpu::getPanelType(TileBuilder &b, tile::MatmulOp op) {
   if (!op.getFormat())
     return op.getWeights().getType().getElementType();
   if (getIntegerDepth(b, op) != 0)
-    return b.getI16Type();
+    return Schedule::hasVnni(op) ? b.getI8Type() : b.getI16Type();
   return Schedule::of(op).unit == CpuUnit::Simd ? Type(b.getF32Type())
                                                 : b.getBF16Type();
 }
@@ -71,7 +74,8 @@ static Vals dequantiseWords(TileBuilder &b, tile::MatmulOp op, Val words,
       Val zeros = decoder.prepareZeros(
           cpu::loadForGroup(b, op, op.getZeros(), panel, group, row));
       if (type.isInteger())
-        return decoder.decodePairs(words, zeros);
+        return type.isInteger(8) ? decoder.decodeQuads(words, zeros)
+                                 : decoder.decodePairs(words, zeros);
       decode = decoder.decode(words, zeros);
       if (Val scales =
               cpu::loadForGroup(b, op, op.getScales(), panel, group, row))
@@ -81,10 +85,13 @@ static Vals dequantiseWords(TileBuilder &b, tile::MatmulOp op, Val words,
   }
   if (type.isF32())
     return values;
+  // Without a scale, values of at most 8 bits are exact in bf16.
+  auto narrow = [&](Val value) {
+    return op.getScales() ? roundToBf16Bits(value) : toBits(value) >> 16;
+  };
   Vals pairs;
   for (int64_t i = 0; i < count; i += 2)
-    pairs.push_back(roundToBf16Bits(values[i]) |
-                    (roundToBf16Bits(values[i + 1]) << 16));
+    pairs.push_back(narrow(values[i]) | (narrow(values[i + 1]) << 16));
   return pairs;
 }
 
@@ -95,7 +102,7 @@ void cpu::dequantisePanel(TileBuilder &b, tile::MatmulOp op,
   int64_t panelRows = op.getLayout().getRows();
   int64_t length = Schedule::getLanes(op);
   int64_t count = op.getLayout().getDepth();
-  int64_t perLane = getPanelType(b, op).isF32() ? 1 : 2;
+  int64_t perLane = 32 / getPanelType(b, op).getIntOrFloatBitWidth();
   int64_t lineBytes = panelRows * kWordBytes;
   b.loop(range.begin, range.end, b.i32(count), [&](Val k) {
     Val line = (k - range.begin) / count * lineBytes;

@@ -12,8 +12,8 @@ namespace mlir::moe::cpu {
 /// changes. Otherwise 0.
 int64_t getIntegerDepth(TileBuilder &b, tile::MatmulOp op);
 
-/// The type in which the unit of `op` reads weights. bf16 and i16 come in pairs
-/// along K, and i16 lacks its scales.
+/// The type in which the unit of `op` reads weights. Neighbours along K fill a
+/// lane of 32 bits, and integers lack their scales.
 Type getPanelType(TileBuilder &b, tile::MatmulOp op);
 
 /// The scales or zero points of a group, for a vector of a panel's rows from

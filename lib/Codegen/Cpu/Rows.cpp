@@ -22,6 +22,10 @@ Val cpu::loadRowScale(TileBuilder &b, tile::MatmulOp op, Val row, Val k) {
                 {findSource(b, op, row), k / op.getGemmTypes().inputGroup});
 }
 
+Val cpu::loadRun(TileBuilder &b, tile::MatmulOp op, Val row, Val k) {
+  return b.load(op.getInput(), {findSource(b, op, row), k}, kDepthUnit);
+}
+
 void cpu::copyRows(TileBuilder &b, tile::MatmulOp op, Val begin, Val end,
                    Type type, const LocalRows &into,
                    function_ref<Val(Val)> prepare) {
@@ -45,7 +49,7 @@ void cpu::copyRows(TileBuilder &b, tile::MatmulOp op, Val begin, Val end,
       Val offset = row * into.rowBytes +
                    (at - begin) * (type.getIntOrFloatBitWidth() / 8);
       LLVM::StoreOp::create(b, values, addBytes(b, into.start, offset),
-                            kLineBytes);
+                            kDepthUnit);
     });
   });
 }

@@ -51,8 +51,7 @@ std::string Schedule::findViolation() const {
 }
 
 std::string Schedule::findViolation(const OperandTypes &types,
-                                    const moert::WeightLayout &layout,
-                                    int64_t depth) const {
+                                    const moert::WeightLayout &layout) const {
   auto suits = [&](int64_t bits) { return layout == getLayout(types, bits); };
   bool isSimd = unit == CpuUnit::Simd;
   if (!(suits(512) || (isSimd && (suits(128) || suits(256)))) ||
@@ -61,14 +60,13 @@ std::string Schedule::findViolation(const OperandTypes &types,
   if (!isSimd && ((!types.format && !types.weightType.isBF16()) ||
                   (!types.rowType.isBF16() && !isQuantisedType(types.rowType))))
     return "expected bf16 operands";
-  if (unit == CpuUnit::Amx && depth % kDepthUnit != 0)
+  if (unit == CpuUnit::Amx && types.depth % kDepthUnit != 0)
     return "expected a depth that is a multiple of 32";
-  return findGemvViolation(types, depth);
+  return findGemvViolation(types);
 }
 
-std::string Schedule::findGemvViolation(const OperandTypes &types,
-                                        int64_t depth) const {
-  if (gemv && !hasGemv(types, depth))
+std::string Schedule::findGemvViolation(const OperandTypes &types) const {
+  if (gemv && !hasGemv(types))
     return "expected gemv only for weights that have such a kernel";
   return {};
 }

@@ -38,9 +38,8 @@ struct Schedule : GemmTiling {
   static bool canQuantiseOutput() { return true; }
   std::string findViolation() const;
   std::string findViolation(const OperandTypes &types,
-                            const moert::WeightLayout &layout,
-                            int64_t depth) const;
-  std::string findGemvViolation(const OperandTypes &types, int64_t depth) const;
+                            const moert::WeightLayout &layout) const;
+  std::string findGemvViolation(const OperandTypes &types) const;
 
   /// The weight rows whose sums stay in registers together.
   int64_t getPanelRows(int64_t vectorBits) const;
@@ -48,6 +47,10 @@ struct Schedule : GemmTiling {
   static int64_t getLanes(tile::MatmulOp op);
   /// Only x86 gets vectors of over 128 bits.
   static bool hasAvx2(tile::MatmulOp op) { return getLanes(op) >= 8; }
+  /// Every CPU with one of the other units has it.
+  static bool hasVnni(tile::MatmulOp op) {
+    return of(op).unit != CpuUnit::Simd;
+  }
   moert::WeightLayout getLayout(const OperandTypes &types,
                                 int64_t vectorBits) const;
 };

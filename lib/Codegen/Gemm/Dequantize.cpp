@@ -77,7 +77,8 @@ Val Dequantizer::integersToE4m3(Val word, int64_t shift, Val zero) {
 }
 
 /// A byte permutation looks the magnitudes up, in a table that is lower by
-/// `gap` powers of two. Where its least would not be normal, all count as zero.
+/// `gap` powers of two. It stops falling where its least would no longer be
+/// normal.
 Val Dequantizer::lookUpE4m3(Val word, int64_t shift, Val gap) {
   const CodecSpec &e4m3 = moert::getSpec(Codec::E4M3);
   int step = 1 << e4m3.getMantissaBits();
@@ -91,10 +92,9 @@ Val Dequantizer::lookUpE4m3(Val word, int64_t shift, Val gap) {
   int leastExponent = static_cast<int>(entries[0] >> 8 & 0xff) / step;
   Vals table;
   for (auto [bytes, perGap] : llvm::zip(entries, steps))
-    table.push_back(select(gap < leastExponent,
-                           gap * -static_cast<int32_t>(perGap) +
-                               static_cast<int32_t>(bytes),
-                           b.i32(0)));
+    table.push_back(min(gap, leastExponent - 1) *
+                        -static_cast<int32_t>(perGap) +
+                    static_cast<int32_t>(bytes));
   std::vector<int> places = layout.locateBits(codec, shift);
   return ptx::permuteBytes(b, table[0], table[1],
                            (word & 0x77777777) >> places[0]) |

@@ -47,7 +47,7 @@ static std::string findObstacleInPlace(const MmaTypes &types) {
                      "and projections of a multiple of 8 rows";
 }
 
-std::string MmaTypes::findObstacle(int64_t depth) const {
+std::string MmaTypes::findObstacle() const {
   // Every way of loading rows moves 16 aligned bytes at a time.
   if (getRowBytes() > 2 || depth * getRowBytes() % kChunkBytes != 0)
     return "expected rows of 8 or 16 bits that fill a multiple of 16 bytes";
@@ -73,10 +73,10 @@ std::string MmaTypes::findObstacle(int64_t depth) const {
   return {};
 }
 
-int64_t MmaTypes::getPanelBytes(int64_t depth) const {
+int64_t MmaTypes::getPanelBytes(int64_t extent) const {
   using namespace moert::compression;
-  return isCompressed ? depth / kBlockSide * kBlockWords * 4
-                      : depth * kPanelRows * getWeightBits() / 8;
+  return isCompressed ? extent / kBlockSide * kBlockWords * 4
+                      : extent * kPanelRows * getWeightBits() / 8;
 }
 
 bool MmaTypes::dequantises() const {
@@ -84,9 +84,7 @@ bool MmaTypes::dequantises() const {
 }
 
 bool MmaTypes::foldsExponents() const {
-  return isQuantisedType(rowType) && hasScales() &&
-         format->codec == Codec::E2M1 &&
-         format->scales == moert::ScaleType::E8M0;
+  return format && getLayout().keepsPeaks(*format);
 }
 
 int64_t MmaTypes::getPromotionDepth() const {
@@ -95,11 +93,17 @@ int64_t MmaTypes::getPromotionDepth() const {
   if (!isQuantisedType(rowType) ||
       (rowType.isInteger() && !hasScales() && !inputGroup))
     return 0;
-  int64_t depth = getSliceDepth();
+  // Decoding is the limit there, so registers are better spent on more rows. Up
+  // to this depth, truncation costs a sum far less than the rounding of its
+  // inputs does.
+  constexpr int64_t kLongestSum = 8192;
+  if (foldsExponents() && !inputGroup && depth <= kLongestSum)
+    return 0;
+  int64_t extent = getSliceDepth();
   int64_t weightGroup = getWeightGroup();
   for (int64_t group : {foldsExponents() ? 0 : weightGroup, inputGroup})
-    depth = group ? std::min(depth, group) : depth;
-  return depth;
+    extent = group ? std::min(extent, group) : extent;
+  return extent;
 }
 
 moert::WeightLayout MmaTypes::getLayout() const {

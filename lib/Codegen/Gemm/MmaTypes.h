@@ -18,16 +18,15 @@ constexpr int64_t kNumTerms = 3;
 struct MmaTypes : OperandTypes {
   explicit MmaTypes(const OperandTypes &types) : OperandTypes(types) {}
 
-  /// What keeps tensor cores from multiplying them over `depth`; empty if
-  /// nothing does.
-  std::string findObstacle(int64_t depth) const;
+  /// What keeps tensor cores from multiplying them; empty if nothing does.
+  std::string findObstacle() const;
 
   int64_t getWeightBits() const {
     return format ? format->getCodec().bits
                   : weightType.getIntOrFloatBitWidth();
   }
-  /// What a panel's values take in a stage, for `depth` values of K.
-  int64_t getPanelBytes(int64_t depth) const;
+  /// What a panel's values take in a stage, for `extent` values of K.
+  int64_t getPanelBytes(int64_t extent) const;
   /// Whether the weights are dequantised to the rows' type in registers. If
   /// not, they are multiplied as they are.
   bool dequantises() const;
@@ -62,7 +61,7 @@ struct MmaTypes : OperandTypes {
     return passesRegisters() ? 4 / getRowBytes() : 0;
   }
   /// Whether the weights' scales are powers of two that decoding applies,
-  /// relative to the largest in each promotion's extent.
+  /// relative to the largest of their row.
   bool foldsExponents() const;
   /// The extent of K that tensor cores sum before the result is scaled and
   /// added in f32; 0 if they sum all. Their sums of e4m3 keep only about 14

@@ -34,13 +34,32 @@ ScaleLayout::ScaleLayout(const GemmTiling &tiling, const MmaTypes &types)
   stageBytes = inputScalesOffset + align(inputGroups * inputScaleBytes);
 }
 
-Val Scales::getRowOfA(int64_t half) {
+static Val getRowOfA(GpuBuilder &b, int64_t half) {
   return b.threadId() / kWarpSize % kWarpsPerGroup * 16 + b.laneId() / 4 +
          8 * half;
 }
 
+Vals moe::loadPeaks(GpuBuilder &b, const GemmTile &tile, Val firstPanel,
+                    int64_t numPanels) {
+  Vals peaks;
+  if (!tile.types.foldsExponents())
+    return peaks;
+  tile::MatmulOp matmul = tile.matmul;
+  ArrayRef<int64_t> shape = matmul.getScales().getType().getShape();
+  for (int64_t i : llvm::seq(2 * numPanels)) {
+    Val scale =
+        emitScalarLoad(b, tile[matmul.getScales()],
+                       {tile[matmul.getSlot()],
+                        min(tile.firstPanel + firstPanel + i / 2, shape[1] - 1),
+                        b.i32(shape[2] - 1), getRowOfA(b, i % 2)},
+                       {});
+    peaks.push_back(toBits(scale) >> kMantissaBits);
+  }
+  return peaks;
+}
+
 Val Scales::getRow(int64_t half) {
-  return fragments.hasRowsAsA ? b.i32(8 * half) : getRowOfA(half);
+  return fragments.hasRowsAsA ? b.i32(8 * half) : getRowOfA(b, half);
 }
 
 /// With act-order a stage may reach any group, so these come from global
@@ -124,36 +143,16 @@ Scales::Entry Scales::ofWeights(int64_t panel, int64_t half, int64_t depth,
   return entry;
 }
 
-Val Scales::getExponent(int64_t panel, int64_t half, int64_t depth) {
-  std::array place{panel, half, depth / tile.types.getWeightGroup()};
-  Val &exponent = exponents[place];
-  if (!exponent)
-    exponent = loadPacked(0, layout.scaleBytes,
-                          b.getIntegerType(8, /*isSigned=*/false), place);
-  return exponent;
-}
-
-Val Scales::getLargestExponent(int64_t panel, int64_t half, int64_t depth) {
-  int64_t extent = tile.types.getPromotionDepth();
-  int64_t first = depth / extent * extent;
-  Val largest = getExponent(panel, half, first);
-  for (int64_t at = first; at < first + extent;
-       at += tile.types.getWeightGroup())
-    largest = max(largest, getExponent(panel, half, at));
-  return largest;
-}
-
 Val Scales::getExponentGap(int64_t panel, int64_t half, int64_t depth) {
-  return getLargestExponent(panel, half, depth) -
-         getExponent(panel, half, depth);
+  return peaks[2 * panel + half] -
+         loadPacked(0, layout.scaleBytes,
+                    b.getIntegerType(8, /*isSigned=*/false),
+                    {panel, half, depth / tile.types.getWeightGroup()});
 }
 
 Val Scales::ofPromotion(int64_t panel, int64_t half, int64_t depth) {
-  if (tile.types.foldsExponents())
-    return widenByte(b.cast<arith::TruncIOp>(
-                         getLargestExponent(panel, half, depth), b.getI8Type()),
-                     tile.matmul.getFormatAttr().getScales());
-  Val scale = ofWeights(panel, half, depth).scale;
+  Val scale =
+      tile.types.foldsExponents() ? Val() : ofWeights(panel, half, depth).scale;
   return scale ? scale : b.f32(1);
 }
 
@@ -185,7 +184,7 @@ Vals Scales::ofRows(int64_t depth, int64_t i) {
 Val Scales::ofOwnRow(int64_t set, int64_t half, int64_t depth) {
   if (!tile.types.inputGroup)
     return b.f32(1);
-  return b.loadShared(address + getInputScaleOffset(getRowOfA(half)),
+  return b.loadShared(address + getInputScaleOffset(getRowOfA(b, half)),
                       getInputScalesOffset(depth) + set * kPanelRows * 4,
                       b.getF32Type(), 1)[0];
 }

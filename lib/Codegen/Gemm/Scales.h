@@ -31,16 +31,23 @@ struct ScaleLayout {
 /// thread's four of 16 rows lie together.
 Val getInputScaleOffset(Val row);
 
+/// Where exponents are folded, the largest of each of this thread's weight
+/// rows, in the order (panel, half). Its sums still lack them. Otherwise there
+/// are none.
+Vals loadPeaks(GpuBuilder &b, const GemmTile &tile, Val firstPanel,
+               int64_t numPanels);
+
 /// Reads the scales that a consumer thread needs, of weights and of the tile's
 /// rows. Depths count from the stage's first.
 class Scales {
 public:
   /// The stage has its scales at `address`, and starts at the depth `k`.
-  /// `firstPanel` counts within the tile.
+  /// `firstPanel` counts within the tile, and `peaks` are what `loadPeaks`
+  /// gave.
   Scales(GpuBuilder &b, const GemmTile &tile, Val address, Val k,
-         Val firstPanel, const FragmentLayout &fragments)
+         Val firstPanel, const FragmentLayout &fragments, ArrayRef<Val> peaks)
       : b(b), tile(tile), layout(tile.tiling, tile.types), fragments(fragments),
-        address(address), k(k), firstPanel(firstPanel) {}
+        address(address), k(k), firstPanel(firstPanel), peaks(peaks) {}
 
   /// Both are f32, and null if the format has none in the sum. Without
   /// act-order, calls for one group give one value.
@@ -52,8 +59,7 @@ public:
   /// The weight row is `8 half` after this thread's first in the panel.
   Entry ofWeights(int64_t panel, int64_t half, int64_t depth, Val inStep = {});
 
-  /// Where exponents are folded: how far one lies below its promotion's
-  /// largest.
+  /// Where exponents are folded: how far one lies below its row's largest.
   Val getExponentGap(int64_t panel, int64_t half, int64_t depth);
 
   /// The rest are factors of promoted sums, and 1 where there is no scale.
@@ -71,10 +77,7 @@ private:
   Val loadInPlace(int64_t panel, int64_t half, int64_t group);
   Val loadPacked(int64_t start, int64_t groupBytes, Type type,
                  std::array<int64_t, 3> place);
-  Val getExponent(int64_t panel, int64_t half, int64_t depth);
-  Val getLargestExponent(int64_t panel, int64_t half, int64_t depth);
   int64_t getInputScalesOffset(int64_t depth) const;
-  Val getRowOfA(int64_t half);
   Val getRow(int64_t half);
 
   GpuBuilder &b;
@@ -84,9 +87,9 @@ private:
   Val address;
   Val k;
   Val firstPanel;
+  Vals peaks;
   /// By panel, half and group.
   std::map<std::array<int64_t, 3>, Entry> known;
-  std::map<std::array<int64_t, 3>, Val> exponents;
 };
 
 } // namespace mlir::moe

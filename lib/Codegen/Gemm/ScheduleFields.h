@@ -7,7 +7,7 @@
 //   bool setUnit(StringRef name);        // false for a name that it lacks
 //   bool canQuantiseOutput() const;
 //   std::string findViolation() const;   // among fields that are in range
-//   std::string findViolation(types, layout, depth) const;
+//   std::string findViolation(types, layout) const;
 //
 // Its syntax, its equality and the forcing of its fields follow from those.
 //

@@ -51,6 +51,7 @@ void packing::emitPacking(TileBuilder &b, PackedWeightOp op) {
                  countGroups(packed.weight.depth, packed.weight.format->group) -
                      1);
     });
+    packed.addPeaks();
   }
 }
 

@@ -153,6 +153,24 @@ void PackedPlane::fill(Reader read) {
   });
 }
 
+void PackedPlane::addPeaks() {
+  if (plane != Plane::Scales || !weight.layout.keepsPeaks(*weight.format))
+    return;
+  const int64_t rows = weight.layout.rows;
+  const int64_t numPanels = getShape(bits)[1];
+  b.kernel("pack_peaks", b.fixed(weight.numSlots), numPanels, [&](Val item) {
+    auto locateGroup = [&](Val group) {
+      return Vals{item / numPanels, item % numPanels, group * rows};
+    };
+    Vals peaks = b.loop(
+        b.i32(0), b.i32(numColumns), b.i32(1), b.splat(b.i32(0), rows),
+        [&](Val group, ArrayRef<Val> before) -> Vals {
+          return {max(before[0], b.load(bits, locateGroup(group), rows))};
+        });
+    b.store(peaks[0], bits, locateGroup(b.i32(numColumns)));
+  });
+}
+
 Val PackedPlane::read(const Number &number, Val exists) {
   if (weight.layout.isCompressed) {
     auto [panel, row] = weight.layout.locateRow(number.row, number.projection,

@@ -19,7 +19,7 @@ struct Schedule : GemmTiling {
   std::string findViolation() const;
   /// Its loops read any types, in any layout.
   static std::string findViolation(const OperandTypes &,
-                                   const moert::WeightLayout &, int64_t) {
+                                   const moert::WeightLayout &) {
     return {};
   }
 };

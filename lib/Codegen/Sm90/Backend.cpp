@@ -135,7 +135,7 @@ public:
   bool supports(const GemmProblem &problem, TargetAttr target) const override {
     MmaTypes types(problem.types);
     return runsOn(target) && (problem.hasAlikeOperands() || types.hasTerms()) &&
-           types.findObstacle(problem.depth).empty();
+           types.findObstacle().empty();
   }
 
   Candidates listCandidates(CostModel &model,

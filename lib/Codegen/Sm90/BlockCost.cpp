@@ -37,13 +37,14 @@ static double addThreadCycles(const Schedule &s, const MmaTypes &types,
                  : std::max(cycles, registers * 8) + dequantisation -
                        kHiddenShare * std::min(cycles, dequantisation);
   }
-  // Each scale of a row is read from shared memory, which wgmma keeps busy.
+  // With rows as B, each of their scales is read from shared memory, which
+  // wgmma keeps busy.
+  double perRow =
+      s.rowsAsA
+          ? 0.5
+          : 0.9 + (types.inputGroup ? 0.5 * real(types.numProjections) : 0);
   if (int64_t group = types.getPromotionDepth())
-    cycles +=
-        real(s.tileK) / real(group) *
-        (kPromotionCycles +
-         width *
-             (0.9 + (types.inputGroup ? 0.5 * real(types.numProjections) : 0)));
+    cycles += real(s.tileK) / real(group) * (kPromotionCycles + width * perRow);
   return cycles;
 }
 
@@ -67,12 +68,15 @@ static double getStageCycles(const Schedule &s, const MmaTypes &types,
   double rows = work.expected.width;
   bool isAlone = s.getConsumersPerTile() == 1;
   double multiply = stageRowBytes / 32 * std::max(rows / 2, 16 + rows / 4);
-  if (types.passesRegisters() || types.getPromotionDepth()) {
+  // With rows as A, a panel makes only half of a wgmma's N.
+  if (s.rowsAsA && s.getFragments().getNumPanels() == 1)
+    multiply *= 1.5;
+  if (types.occupiesThreads()) {
     // A lone consumer's threads stall more, and all drain at a stage's end.
     constexpr double kLoneFactor = 1.2;
     constexpr double kDrainCycles = 150;
     multiply = panels * addThreadCycles(s, types, work, multiply) *
-                   (isAlone ? kLoneFactor : 1) +
+                   (isAlone ? kLoneFactor * (s.rowsAsA ? 1.25 : 1) : 1) +
                kDrainCycles;
   } else {
     multiply = panels * multiply + (isAlone ? 20 : 6);

@@ -2,12 +2,33 @@
 
 #include "Codegen/Sm90/Consumer.h"
 
+#include "Codegen/Builder/Numbers.h"
+
 using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::sm90;
 
 /// Under ping-pong, each consumer waits for its turn at one of these.
 constexpr int64_t kFirstTurnBarrier = kFirstFreeBarrier;
+
+namespace {
+class WithPeaks : public AccumulatorView {
+public:
+  WithPeaks(AccumulatorView &sums, ArrayRef<Val> peaks)
+      : sums(sums), peaks(peaks) {}
+
+  Val read(int64_t set, int64_t half, int64_t j, int64_t e) override {
+    Val sum = sums.read(set, half, j, e);
+    return peaks.empty()
+               ? sum
+               : sum * fromBits(peaks[2 * set + half] << kMantissaBits);
+  }
+
+private:
+  AccumulatorView &sums;
+  ArrayRef<Val> peaks;
+};
+} // namespace
 
 Consumer::Consumer(GpuBuilder &b, Pipeline &pipeline,
                    Accumulators &accumulators, Val sharedBase, Val index)
@@ -50,7 +71,7 @@ void Consumer::finish(Val numTiles) {
 
 Stage Consumer::getStage(const GemmTile &tile, Val stage, Val k,
                          int64_t width) {
-  return {b, pipeline, accumulators, tile, stage, k, self.share, width};
+  return {b, pipeline, accumulators, tile, stage, k, self.share, width, peaks};
 }
 
 Stage Consumer::awaitStage(const GemmTile &tile, Pipeline::Position position,
@@ -178,9 +199,12 @@ Pipeline::Position Consumer::run(const GemmTile &tile,
                                  Pipeline::Position position) {
   Epilogue epilogue(b, tile, schedule.getFragments(), self);
   Val numRows = getUsefulRows(tile);
+  int64_t numPanels = schedule.getFragments().getNumPanels();
+  peaks = loadPeaks(b, tile, self.share * numPanels, numPanels);
   awaitTurn(tile.ordinal);
   position = multiplyAnyRows(tile, numRows, schedule.listWidths(), position);
-  epilogue.emit(accumulators);
+  WithPeaks sums(accumulators, peaks);
+  epilogue.emit(sums);
   return position;
 }
 

@@ -44,6 +44,8 @@ private:
   Accumulators &accumulators;
   const Schedule &schedule;
   ConsumerThread self;
+  /// Of the tile in hand; see `loadPeaks`.
+  Vals peaks;
 };
 
 } // namespace mlir::moe::sm90

@@ -21,10 +21,11 @@ ArrayRef<ScheduleField<Schedule>> Schedule::getFields() {
        {"ping_pong", &Schedule::pingPong, 0, 1},
        {"cluster_size", &Schedule::clusterSize, 1, 2},
        {"rows_as_a", &Schedule::rowsAsA, 0, 1},
-       {"lookahead", &Schedule::lookahead, 0, 2},
+       {"lookahead", &Schedule::lookahead, 0, 1},
        {"dynamic_scheduler", &Schedule::dynamicScheduler, 0, 1},
        {"evict_first", &Schedule::evictFirst, 0, 1},
        {"prefetch", &Schedule::prefetch, 0, 1},
+       {"prefetch_next", &Schedule::prefetchNext, 0, 1},
        {"discard", &Schedule::discard, 0, 1},
        {"consumer_registers", &Schedule::consumerRegisters, 0, 240}});
   return kFields;
@@ -83,8 +84,8 @@ std::string Schedule::findViolation(const MmaTypes &types) const {
            "compressed";
   if (rowsAsA && (!types.suitsRowsAsA() || tileK != slice))
     return "expected rows_as_a only with a tile_k of 128, for weights and rows "
-           "of 8 bits whose sums are "
-           "promoted, and with any groups' scales shared by 16 weight rows";
+           "of 8 bits whose sums are promoted, and with any groups' scales "
+           "shared by 16 weight rows";
   if (lookahead && (usesMmaSync || !types.occupiesThreads()))
     return "expected lookahead only with wgmma, for weights that pass through "
            "registers or sums that are promoted";
@@ -108,13 +109,12 @@ std::string Schedule::findViolation(const MmaTypes &types) const {
 }
 
 std::string Schedule::findViolation(const OperandTypes &operands,
-                                    const moert::WeightLayout &layout,
-                                    int64_t depth) const {
+                                    const moert::WeightLayout &layout) const {
   MmaTypes types(operands);
   if (!types.format && types.rowType != types.weightType && !types.hasTerms())
     return formatv("expected operands of one type, got {0} and {1}",
                    types.rowType, types.weightType);
-  std::string violation = types.findObstacle(depth);
+  std::string violation = types.findObstacle();
   if (violation.empty())
     violation = findViolation(types);
   if (moert::WeightLayout own = types.getLayout();

@@ -50,8 +50,7 @@ struct Schedule : GemmTiling {
   std::string findViolation() const;
   std::string findViolation(const MmaTypes &types) const;
   std::string findViolation(const OperandTypes &operands,
-                            const moert::WeightLayout &layout,
-                            int64_t depth) const;
+                            const moert::WeightLayout &layout) const;
 
   /// The consumers that share a tile.
   int64_t getConsumersPerTile() const { return pingPong ? 1 : consumers; }

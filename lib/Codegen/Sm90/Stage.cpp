@@ -14,7 +14,8 @@ using namespace mlir::moe::sm90;
 constexpr int64_t kStepBytes = 32;
 
 Stage::Stage(GpuBuilder &b, Pipeline &pipeline, Accumulators &accumulators,
-             const GemmTile &tile, Val stage, Val k, Val share, int64_t numRows)
+             const GemmTile &tile, Val stage, Val k, Val share, int64_t numRows,
+             ArrayRef<Val> peaks)
     : b(b), accumulators(accumulators), tile(tile),
       schedule(pipeline.getSchedule()), fragments(schedule.getFragments()),
       numPanels(fragments.getNumPanels()), firstPanel(share * numPanels),
@@ -26,7 +27,8 @@ Stage::Stage(GpuBuilder &b, Pipeline &pipeline, Accumulators &accumulators,
                        ? getSliceOffset(schedule, tile.types, numPanels, 0)
                        : numPanels * tile.types.getPanelBytes(schedule.tileK)),
           pipeline.rowsAddress(stage), numRows},
-      scales(b, tile, pipeline.scalesAddress(stage), k, firstPanel, fragments),
+      scales(b, tile, pipeline.scalesAddress(stage), k, firstPanel, fragments,
+             peaks),
       stepDepth(kStepBytes / tile.types.getRowBytes()),
       partDepth(tile.types.getPromotionDepth() ? tile.types.getPromotionDepth()
                                                : tile.types.getSliceDepth()),
@@ -180,8 +182,6 @@ Stage::Operands Stage::finish(const Operands &first,
   Vals before;
   for (size_t index = 0; index < parts.size(); ++index) {
     Vals own = issue(index, operands);
-    if (schedule.lookahead == 2 && index + 1 < parts.size()) // XXX
-      ptx::finishComputing(b, {}, hiddenZero);
     if (index > 0 && numPartials != 1) {
       ptx::waitForWgmma(b, 1);
       if (numPartials)

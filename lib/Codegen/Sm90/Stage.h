@@ -17,7 +17,8 @@ public:
   /// The stage starts at the depth `k`. `share` says which of the tile's panels
   /// are the consumer's, and `numRows` how many rows it multiplies.
   Stage(GpuBuilder &b, Pipeline &pipeline, Accumulators &accumulators,
-        const GemmTile &tile, Val stage, Val k, Val share, int64_t numRows);
+        const GemmTile &tile, Val stage, Val k, Val share, int64_t numRows,
+        ArrayRef<Val> peaks);
 
   /// Starts all MMAs as one batch, for weights that wgmma takes as they are.
   /// Unless `isLater` holds, they replace the sums so far.

@@ -161,7 +161,8 @@ OperandTypes FusedGemmOp::getGemmTypes() {
           weight.isInPlace()
               ? getInPlaceType(*this, getWeights(), Plane::Values)
               : MemRefType(),
-          getCompressed()};
+          getCompressed(),
+          getWidth(getInput().getType())};
 }
 
 LogicalResult FusedGemmOp::verify() {

@@ -22,7 +22,8 @@ moe::OperandTypes MatmulOp::getGemmTypes() {
           getNumProjections(),
           static_cast<bool>(getRounding()),
           getInPlace() ? getWeights().getType() : MemRefType(),
-          isCompressed};
+          isCompressed,
+          getDepth()};
 }
 
 int64_t MatmulOp::getNumPanels() {
@@ -100,7 +101,8 @@ static LogicalResult verifyPlanes(MatmulOp op) {
     return type.getRank() == 4 && type.getElementType() == element &&
            type.getShape().take_front(2) == weights.getShape().take_front(2) &&
            type.getDimSize(2) >=
-               moe::countGroups(op.getDepth(), types.getWeightGroup()) &&
+               moe::countGroups(op.getDepth(), types.getWeightGroup()) +
+                   op.getLayout().getValue().keepsPeaks(*types.format) &&
            type.getDimSize(3) * scaleRows == weights.getDimSize(3);
   };
   SmallVector<int64_t> table{weights.getDimSize(0), op.getNumProjections(),
@@ -178,8 +180,8 @@ LogicalResult MatmulOp::verify() {
   if ((parts - 1) * getSplitDepth() >= getDepth())
     return emitOpError("expected each of the ")
            << parts << " split-K parts to get some of the depth " << getDepth();
-  std::string violation = getSchedule().findViolation(
-      getGemmTypes(), getLayout().getValue(), getDepth());
+  std::string violation =
+      getSchedule().findViolation(getGemmTypes(), getLayout().getValue());
   if (!violation.empty())
     return emitOpError("cannot use ")
            << getSchedule().getUnit() << ": " << violation;

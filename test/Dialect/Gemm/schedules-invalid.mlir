@@ -80,6 +80,11 @@
 
 // -----
 
+// expected-error @below {{expected a row_step of 64 for rows_as_a}}
+#schedule = #gemm.sm90<wgmma, tile_rows = 64, row_step = 16, tile_columns = 64, tile_k = 128, stages = 2, rows_as_a = 1>
+
+// -----
+
 // expected-error @below {{expected 2 consumers for ping_pong}}
 #schedule = #gemm.sm90<wgmma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 64, stages = 2, ping_pong = 1>
 

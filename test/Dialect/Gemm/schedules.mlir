@@ -16,12 +16,15 @@ func.func private @gpu_units() attributes {
 // CHECK-LABEL: func private @sm90_fields
 // CHECK-SAME:    all = #gemm.sm90<wgmma, tile_rows = 32, row_step = 16, tile_columns = 128, tile_k = 64, stages = 2, consumers = 2, ping_pong = 1, cluster_size = 2, dynamic_scheduler = 1, evict_first = 1>
 // CHECK-SAME:    defaults = #gemm.sm90<wgmma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 64, stages = 2>
+// CHECK-SAME:    swapped = #gemm.sm90<wgmma, tile_rows = 128, row_step = 64, tile_columns = 128, tile_k = 128, stages = 2, rows_as_a = 1, lookahead = 1>
 // CHECK-SAME:    tallest = #gemm.sm90<wgmma, tile_rows = 512, row_step = 64, tile_columns = 128, tile_k = 64, stages = 2, consumers = 2, cluster_size = 2>
 func.func private @sm90_fields() attributes {
   all = #gemm.sm90<wgmma, tile_rows = 32, row_step = 16, tile_columns = 128, tile_k = 64, stages = 2,
                    consumers = 2, ping_pong = 1, cluster_size = 2, dynamic_scheduler = 1, evict_first = 1>,
   defaults = #gemm.sm90<wgmma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 64, stages = 2,
                         ping_pong = 0, cluster_size = 1, dynamic_scheduler = 0, evict_first = 0>,
+  swapped = #gemm.sm90<wgmma, tile_rows = 128, row_step = 64, tile_columns = 128, tile_k = 128,
+                       stages = 2, lookahead = 1, rows_as_a = 1>,
   tallest = #gemm.sm90<wgmma, tile_rows = 512, row_step = 64, tile_columns = 128, tile_k = 64,
                        stages = 2, consumers = 2, cluster_size = 2>}
 
