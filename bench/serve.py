@@ -41,6 +41,7 @@ class Measurement:
     vllm: str
     start_seconds: float
     prepare_seconds: float
+    cache_tokens: int
     #: The experts that a step hits, over those of uniform routing. Only presets have it.
     spread: float | None
     #: Tokens a second, for each count of sequences.
@@ -119,12 +120,14 @@ def render(command: Serve, outcomes: Outcomes) -> str:
 def _render_table(command: Serve, measured: Mapping[str, Measurement]) -> str:
     heading = ["", *(f"Decode {count}" for count in command.sequences)]
     heading += ["Prefill {} x {}".format(*command.prefill), "Start, s", "Preparing weights, s"]
+    heading += ["KV cache, tokens"]
     rows = [
         [
             name,
             *(f"{rate:,.0f}" for rate in one.rates),
             f"{one.start_seconds:.0f}",
             f"{one.prepare_seconds:.1f}",
+            f"{one.cache_tokens:,}",
         ]
         for name, one in measured.items()
     ]
@@ -132,5 +135,5 @@ def _render_table(command: Serve, measured: Mapping[str, Measurement]) -> str:
     if OURS in measured and peers:
         columns = zip(measured[OURS].rates, *peers, strict=True)
         ratios = [f"{ours / max(others):.2f}" for ours, *others in columns]
-        rows.append(["Ours over vLLM's best", *ratios, "", ""])
+        rows.append(["Ours over vLLM's best", *ratios, "", "", ""])
     return format_table(heading, rows)

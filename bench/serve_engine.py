@@ -170,11 +170,13 @@ def measure(command: Serve, contender: str, folder: Path) -> Measurement:
             environment["VLLM_TUNED_CONFIG_FOLDER"] = tables
         llm, model, start_seconds, prepare_seconds = _start(command, contender, folder)
         prompts, length = command.prefill
+        cache = llm.llm_engine.vllm_config.cache_config
         return Measurement(
             device=vllm.platforms.current_platform.get_device_name(),
             vllm=vllm.__version__,
             start_seconds=start_seconds,
             prepare_seconds=prepare_seconds,
+            cache_tokens=cache.num_gpu_blocks * cache.block_size,
             spread=_measure_spread(llm, model, command) if command.model in PRESETS else None,
             decode=[_time_decoding(llm, count, command.steps) for count in command.sequences],
             prefill=prompts * length / _time(llm, prompts, length, 1),

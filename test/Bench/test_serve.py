@@ -6,7 +6,7 @@ from bench import options, serve
 
 
 def measurement(*rates):
-    return serve.Measurement("H100", "0.26.0", 60, 2, 0.98, list(rates[:-1]), rates[-1])
+    return serve.Measurement("H100", "0.26.0", 60, 2, 4096, 0.98, list(rates[:-1]), rates[-1])
 
 
 def test_each_ratio_is_to_the_best_of_its_column():

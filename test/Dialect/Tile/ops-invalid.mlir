@@ -521,7 +521,7 @@ func.func @missing_scales(%n: i32, %x: memref<?x128xbf16>, %w: memref<1x1x2x64x8
 func.func @operands_of_two_kinds(%n: i32, %x: memref<?x128xi8>, %w: memref<1x1x1x64x32xi32>) {
   tile.kernel "k" {
     tile.for_each %i < %n max 1 {
-      // expected-error @below {{expected rows of 8 bits to meet weights of their kind, without act-order}}
+      // expected-error @below {{expected rows of 8 bits to meet weights whose values their type has, without act-order}}
       tile.matmul %x[%i for %n], %w[%n, %n]
           quantized <codes = e4m3, scales = f32> split %n layout <rows = 64, depth = 128, interleave = 8>
           schedule(#gemm.sm90<wgmma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 128, stages = 2>)
