@@ -137,7 +137,7 @@
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=height=8 2>&1 | FileCheck %s --check-prefix=FIELD
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=tile_rows=-8 2>&1 | FileCheck %s --check-prefix=FIELD
 // FIELD:      error: cannot force '{{height=8|tile_rows=-8}}': expected a field, '=' and a number;
-// FIELD-SAME: the fields are tile_rows, row_step, tile_columns, k_splits, tile_k, stages, consumers, ping_pong, cluster_size, dynamic_scheduler, evict_first, prefetch, discard, consumer_registers
+// FIELD-SAME: the fields are tile_rows, row_step, tile_columns, k_splits, tile_k, stages, consumers, ping_pong, cluster_size, rows_as_a, lookahead, dynamic_scheduler, evict_first, prefetch, discard, consumer_registers
 
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=up.tile_rows=8 2>&1 | FileCheck %s --check-prefix=NO-GEMM
 // NO-GEMM: error: cannot force 'up.tile_rows=8': no such GEMM; the layer has router, gate_up, down

@@ -98,7 +98,6 @@ def Gemm_Sm90ScheduleAttr : Gemm_Schedule<"Sm90", "sm90"> {
     | `dynamic_scheduler` | At 1 the tile scheduler is dynamic: blocks claim their next tile from a counter, which keeps tiles that share data together in time. It is only for routed experts |
     | `evict_first` | At 1 the weights are the first to leave L2 |
     | `prefetch` | At 1 blocks bring the first weights into L2 while they wait for the previous kernel |
-    | `prefetch_next` | At 1 each tile ends by bringing a share of its expert's weights for the next GEMM into L2 |
     | `discard` | At 1 the `moe.fused_combine` that the result's rows lead to drops them from L2 |
     | `consumer_registers` | The registers that each thread of two consumers takes with `setmaxnreg`; the producers keep the rest. At 0 none move |
 

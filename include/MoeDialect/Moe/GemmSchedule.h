@@ -59,7 +59,6 @@ struct GemmTiling {
   /// Hints for L2.
   int64_t evictFirst = 0;
   int64_t prefetch = 0;
-  int64_t prefetchNext = 0;
   int64_t discard = 0;
 
   /// One block's part of a tile's rows.

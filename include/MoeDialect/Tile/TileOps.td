@@ -388,9 +388,6 @@ def Tile_MatmulOp : Tile_Op<"matmul",
     `in_place`, the weights are `[slot, projection, row, column]` and their scales
     `[slot, projection, row / rows, group]`, with any strides. The kernel then
     brings them into the layout as it loads them.
-
-    `next` are the weights of the following GEMM, whose same slot a back end may
-    prefetch.
   }];
   let arguments = (ins Arg<MemRefRankOf<[BF16, F16, F32, F8E4M3FN, I8], [2]>, "", [MemRead]>:$input,
                        Tile_Read<MemRefRankOf<[I32], [1]>>:$row_sources,
@@ -405,8 +402,7 @@ def Tile_MatmulOp : Tile_Op<"matmul",
                        Tile_Read<StaticShapeMemRefOf<[I32]>>:$escapes,
                        Tile_Read<MemRefRankOf<[F32], [2]>>:$input_scales,
                        OptionalAttr<Tile_Positive>:$input_group,
-                       UnitAttr:$in_place,
-                       Tile_Read<Tile_StaticBuffer>:$next);
+                       UnitAttr:$in_place);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
     $input `[` $first_row `for` $num_rows `]`
@@ -417,7 +413,6 @@ def Tile_MatmulOp : Tile_Op<"matmul",
     (`scales` $scales^ `:` type($scales))? (`zeros` $zeros^ `:` type($zeros))?
     (`groups` $groups^ `:` type($groups))?
     (`escapes` $escapes^ `:` type($escapes))?
-    (`next` $next^ `:` type($next))?
     `split` $split `layout` $layout
     `schedule` `(` $schedule `)` attr-dict
     `:` type($input) `,` type($weights) $region

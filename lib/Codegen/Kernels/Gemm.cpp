@@ -45,7 +45,6 @@ private:
     return plan->workLists.at(tiling.tileRows);
   }
   TilePlace decode(Val ordinal);
-  Value findNextWeights();
   tile::MatmulOp createMatmul(const TilePlace &place);
   void scale(MutableArrayRef<Val> sums, const Run &run);
   void emitTiles(Epilogue epilogue);
@@ -100,18 +99,6 @@ TilePlace GemmEmitter::decode(Val ordinal) {
                inBand / bandTiles);
 }
 
-/// Null unless they are to be prefetched.
-Value GemmEmitter::findNextWeights() {
-  Value result =
-      op.getQuantiser() ? op.getQuantiser().getValues() : op.getResult();
-  for (Operation *user : result.getUsers())
-    if (auto next = dyn_cast<FusedGemmOp>(user);
-        tiling.prefetchNext && plan && next && next.getPlan() == op.getPlan() &&
-        next.getPacked())
-      return host.weight(next.getPackedAttr());
-  return {};
-}
-
 tile::MatmulOp GemmEmitter::createMatmul(const TilePlace &place) {
   auto getPlane = [&](Plane plane) {
     return host.weight(op.getPackedAttr(), plane);
@@ -130,7 +117,7 @@ tile::MatmulOp GemmEmitter::createMatmul(const TilePlace &place) {
       op.getFirstWeight().getFormatAttr(), planes[0], planes[1], planes[2],
       planes[3], inputGroup ? host.bufferOf(op.getScales()) : Value(),
       inputGroup ? b.getI64IntegerAttr(inputGroup) : nullptr,
-      op.getFirstWeight().isInPlace(), findNextWeights());
+      op.getFirstWeight().isInPlace());
 }
 
 /// Applies the scales that are the same all along K.

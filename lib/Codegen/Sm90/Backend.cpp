@@ -77,7 +77,7 @@ static int64_t chooseConsumerRegisters(const Schedule &schedule,
 }
 
 /// Sets the fields of a valid schedule that follow from the others. Returns
-/// whether its pipeline is as deep as those that the cost model knows.
+/// whether its pipeline is like those that the cost model knows.
 static bool complete(Schedule &schedule, const Space &space, CostModel &model) {
   const GemmProblem &problem = model.getProblem();
   MmaTypes types(problem.getTypes(schedule));
@@ -100,6 +100,17 @@ static bool complete(Schedule &schedule, const Space &space, CostModel &model) {
   if (space.isForced(&Schedule::stages))
     return true;
 
+  // One token's compressed weights stream fastest through a narrow and short
+  // pipeline, which the model does not see.
+  bool prefersNarrow =
+      types.isCompressed && problem.numTokens == 1 && !problem.isDense;
+  if (prefersNarrow && schedule.consumers == 1 &&
+      schedule.tileColumns == kPanelRows) {
+    constexpr int64_t kDepthInFlight = 1024;
+    schedule.stages = kDepthInFlight / schedule.tileK;
+    return true;
+  }
+
   // As many stages as fit, but no more than a block will fill: a small kernel
   // lets the next one start beside it.
   constexpr int64_t kMaxStages = 24;
@@ -111,9 +122,8 @@ static bool complete(Schedule &schedule, const Space &space, CostModel &model) {
   int64_t room = getArch().maxSharedBytes - (problem.numTokens == 1 ? 4096 : 0);
   while (schedule.stages > 2 && SharedLayout(schedule, types).totalBytes > room)
     --schedule.stages;
-  return schedule.stages >=
-         std::min<int64_t>(wanted,
-                           schedule.tileK > types.getSliceDepth() ? 4 : 3);
+  int64_t fewest = schedule.tileK > types.getSliceDepth() ? 4 : 3;
+  return !prefersNarrow && schedule.stages >= std::min(wanted, fewest);
 }
 
 static std::string findViolation(const Schedule &schedule,
@@ -145,16 +155,16 @@ public:
     Candidates candidates;
     for (Schedule &schedule : space.schedules) {
       std::string violation = findViolation(schedule, problem);
-      bool isDeep = false;
+      bool isKnown = false;
       if (violation.empty()) {
-        isDeep = complete(schedule, space, model);
+        isKnown = complete(schedule, space, model);
         // Completing it may have taken shared memory that forced stages need,
         // which says more than the plainest schedule's fault.
         violation = findViolation(schedule, problem);
         if (!violation.empty())
           candidates.violation = violation;
       }
-      tryCandidate(candidates, schedule, violation, model, !isDeep);
+      tryCandidate(candidates, schedule, violation, model, !isKnown);
     }
     return candidates;
   }

@@ -97,8 +97,14 @@ static double getStageCycles(const Schedule &s, const MmaTypes &types,
                    real(s.stages - 1);
   // Promoted sums make shared memory the limit, and loads go through it.
   constexpr double kPromotedLoadShare = 0.45;
-  return overlap({multiply, load, latency, issue}) +
-         (types.getPromotionDepth() ? kPromotedLoadShare : kLoadShare) * load;
+  // Tall tiles of compressed weights come near that.
+  constexpr double kCompressedLoadShare = 0.3;
+  double loadShare = kLoadShare;
+  if (types.getPromotionDepth())
+    loadShare = kPromotedLoadShare;
+  else if (types.isCompressed && work.expected.width > kPanelRows)
+    loadShare = kCompressedLoadShare;
+  return overlap({multiply, load, latency, issue}) + loadShare * load;
 }
 
 BlockCost sm90::estimateBlock(const Schedule &s, const Workload &work) {

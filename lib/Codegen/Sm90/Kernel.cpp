@@ -63,7 +63,6 @@ private:
   /// Those of the weights, then any of the rows.
   Vals tensorMaps;
   size_t numWeightMaps;
-  int64_t l2Bytes;
   Val sharedBase;
   Pipeline pipeline;
   TileScheduler scheduler;
@@ -81,13 +80,13 @@ KernelEmitter::KernelEmitter(tile::KernelOp kernel, LLVM::LLVMFuncOp function,
       outer(mapCaptures(b, kernel, captures, function.getArguments())),
       tensorMaps(b.wrap(function.getArguments().drop_front(captures.size()))),
       numWeightMaps(numWeightMaps),
-      l2Bytes(target.getArch()->getReferenceDevice().l2Bytes),
       sharedBase(b.make<LLVM::PtrToIntOp>(b.getI32Type(), b.sharedMemory())),
       pipeline(b, sharedBase, schedule, types),
       scheduler(b, kernel, outer,
                 sharedBase + pipeline.getLayout().schedulerOffset,
                 schedule.stages),
-      prefetch(b, sharedBase + pipeline.getLayout().stopOffset, l2Bytes),
+      prefetch(b, sharedBase + pipeline.getLayout().stopOffset,
+               target.getArch()->getReferenceDevice().l2Bytes),
       accumulators(b, schedule, types) {}
 
 TileScheduler::End KernelEmitter::runRole(Role role, LoadKind kind) {
@@ -109,14 +108,9 @@ void KernelEmitter::emitWeightProducer() {
   if (!kernel.getEarlyFetch())
     b.waitForPreviousKernel();
   auto copy = [&](const GemmTile &tile, Pipeline::Position position) {
-    position =
-        copyWeights(b, pipeline, scheduler, tile,
-                    ArrayRef(tensorMaps).take_front(numWeightMaps), position);
-    if (matmul.getNext()) {
-      pipeline.waitUntilEmpty(position);
-      prefetchNextWeights(b, tile, l2Bytes);
-    }
-    return position;
+    return copyWeights(b, pipeline, scheduler, tile,
+                       ArrayRef(tensorMaps).take_front(numWeightMaps),
+                       position);
   };
   TileScheduler::End end = runRole(
       copy, kernel.getEarlyFetch() ? LoadKind::Volatile : LoadKind::Cached);

@@ -11,7 +11,7 @@
 #ifndef CODEGEN_SM90_PREFETCH_H
 #define CODEGEN_SM90_PREFETCH_H
 
-#include "Codegen/Gemm/GemmTile.h"
+#include "Codegen/Gpu/GpuBuilder.h"
 
 namespace mlir::moe::sm90 {
 
@@ -33,11 +33,6 @@ private:
   Val stop;
   int64_t l2Bytes;
 };
-
-/// In one thread, once it has asked for all of the tile's own weights: fetches
-/// the tile's share of the next GEMM's. The memory then works while one kernel
-/// ends and the next starts.
-void prefetchNextWeights(GpuBuilder &b, const GemmTile &tile, int64_t l2Bytes);
 
 } // namespace mlir::moe::sm90
 

@@ -25,7 +25,6 @@ ArrayRef<ScheduleField<Schedule>> Schedule::getFields() {
        {"dynamic_scheduler", &Schedule::dynamicScheduler, 0, 1},
        {"evict_first", &Schedule::evictFirst, 0, 1},
        {"prefetch", &Schedule::prefetch, 0, 1},
-       {"prefetch_next", &Schedule::prefetchNext, 0, 1},
        {"discard", &Schedule::discard, 0, 1},
        {"consumer_registers", &Schedule::consumerRegisters, 0, 240}});
   return kFields;
