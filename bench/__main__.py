@@ -4,20 +4,20 @@ import importlib.util
 import signal
 import sys
 
-from bench import chart, fetch, needs, options, plans, results, scores, serve, sweep, tables
+from bench import chart, fetch, needs, options, plans, results, serve, sweep, tables
 from bench.errors import BenchError
 from bench.moe_run import check_program
-from bench.suites import OURS
+from bench.suites import OURS, OWN
 
 
 def _check_requirements(run: options.Run) -> None:
-    if OURS in run.contenders:
+    if set(OWN) & set(run.contenders):
         check_program(run.moe_run)
     for name in run.contenders:
         if name not in needs.OPTIONAL_PEERS and (missing := needs.find_missing(name)):
             raise BenchError(missing)
     packages = ["torch", "numpy"]
-    if run.contenders != [OURS]:
+    if set(run.contenders) - set(OWN):
         packages.append("triton" if run.suites[0].device == "cuda" else "transformers")
     for package in packages:
         if importlib.util.find_spec(package) is None:
@@ -33,10 +33,15 @@ def _run(run: options.Run) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     measured = runner.measure(run)
     print(tables.render(measured), end="")
-    if OURS in run.contenders:
-        failures = sum(scores.get_time(cell, OURS) is None for cell in measured["cells"])
-        if failures:
-            raise BenchError(f"moe-run failed in {failures} of {len(measured['cells'])} cells")
+    cells = measured["cells"]
+    failures = sum(
+        any(
+            cell["contenders"][name]["status"] != "ok" for name in OWN if name in cell["contenders"]
+        )
+        for cell in cells
+    )
+    if failures:
+        raise BenchError(f"moe-run failed in {failures} of {len(cells)} cells")
 
 
 def _require(*packages: str) -> None:

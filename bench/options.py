@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.serve_models import BACKEND_PREFIX, PRESETS, STOCK, TUNED, list_contenders
-from bench.suites import OURS, PEERS, SHAPES, SUITES, Shape, Suite
+from bench.suites import OURS, OWN, PEERS, SHAPES, SUITES, Shape, Suite
 
 _ROOT = Path(__file__).resolve().parents[1]
 #: Options of moe-run that the benchmark sets, or that would make it time something else.
@@ -159,7 +159,7 @@ def _make_run_parser() -> argparse.ArgumentParser:
     )
     _add_cell_options(parser)
     _add_file_options(parser, "bench.json")
-    everyone = ", ".join([OURS, *PEERS["cuda"], *PEERS["cpu"]])
+    everyone = ", ".join([*OWN, *PEERS["cuda"], *PEERS["cpu"]])
     parser.add_argument("--contenders", metavar="NAME,...", help=f"{everyone} (default: all)")
     return parser
 
@@ -181,12 +181,14 @@ def _parse_run(arguments: list[str]) -> Run:
         _check_blocks(parser, suite)
 
     able = {name for suite in suites for name in suite.format.peers}
-    known = [OURS, *(name for name in PEERS[suites[0].device] if name in able)]
+    is_compression_set = any(word.lstrip("-").startswith("compression") for word in extra)
+    own = OWN if any(suite.times_plain for suite in suites) and not is_compression_set else (OURS,)
+    known = [*own, *(name for name in PEERS[suites[0].device] if name in able)]
     wanted = known if options.contenders is None else options.contenders.split(",")
     for name in wanted:
         if name not in known:
             parser.error(f"expected contenders among {', '.join(known)}, not '{name}'")
-    if extra and OURS not in wanted:
+    if extra and not set(OWN) & set(wanted):
         parser.error("there are options for moe-run, but ours is not among the contenders")
     contenders = [name for name in known if name in wanted]
     return Run(suites, contenders, options.moe_run.absolute(), extra, options.json, arguments)

@@ -16,7 +16,7 @@ from bench.moe_run import MoeRun
 from bench.options import Run
 from bench.progress import Progress
 from bench.results import Cell, Outcome, Results, save, select_cells
-from bench.suites import OURS, Job, Shape, plan_jobs
+from bench.suites import OURS, OWN, PLAIN, Job, plan_jobs
 
 #: A peer that takes longer over one cell on a GPU has hung.
 _PATIENCE_SECONDS = {"cuda": 60, "cpu": None}
@@ -29,14 +29,23 @@ def _fail(error: ChildError) -> Outcome:
     return {"status": "failed", "reason": str(error)}
 
 
+def _name_layer(job: Job) -> str:
+    return f"{job.shape.name}, {job.format.name}"
+
+
 def _describe(contender: str, job: Job, *counts: int) -> str:
     tokens = ",".join(map(str, counts))
-    return f"{contender}, {job.shape.name}, {job.format.name}, {job.routing}, T = {tokens}"
+    return f"{contender}, {_name_layer(job)}, {job.routing}, T = {tokens}"
 
 
-def _list_cells(contender: str, jobs: list[Job]) -> _Cells:
-    own = (job for job in jobs if contender in (OURS, *job.format.peers))
-    return [(job, count) for job in own for count in job.tokens]
+def _list_cells(contender: str, run: Run) -> _Cells:
+    def takes_part(job: Job) -> bool:
+        if contender == PLAIN:
+            return any(suite.times_plain and suite.covers(job) for suite in run.suites)
+        return contender in (OURS, *job.format.peers)
+
+    jobs = filter(takes_part, plan_jobs(run.suites))
+    return [(job, count) for job in jobs for count in job.tokens]
 
 
 def _list_jobs(cells: _Cells) -> list[Job]:
@@ -45,7 +54,7 @@ def _list_jobs(cells: _Cells) -> list[Job]:
 
 def _count_steps(plan: dict[str, _Cells]) -> int:
     """Our jobs, and the peers' cells."""
-    return sum(len(_list_jobs(cells) if name == OURS else cells) for name, cells in plan.items())
+    return sum(len(_list_jobs(cells) if name in OWN else cells) for name, cells in plan.items())
 
 
 class _Runner:
@@ -57,16 +66,16 @@ class _Runner:
         optional = [name for name in run.contenders if name in needs.OPTIONAL_PEERS]
         self._missing = {name: why for name in optional if (why := needs.find_missing(name))}
         present = (name for name in run.contenders if name not in self._missing)
-        self._plan = {name: _list_cells(name, self._jobs) for name in present}
-        self._triton_peers = [name for name in run.contenders if name not in (OURS, *optional)]
+        self._plan = {name: _list_cells(name, run) for name in present}
+        self._triton_peers = [name for name in run.contenders if name not in (*OWN, *optional)]
         self._precompiles = bool(self._triton_peers) and self._jobs[0].device == "cuda"
-        self._workers: dict[tuple[str, Shape], workers.Worker] = {}
+        self._workers: dict[tuple[str, str], workers.Worker] = {}
         self._turns: dict[tuple[str, Job, int], list[Outcome]] = {}
         self._start = time.monotonic()
-        self._worker_jobs: dict[tuple[str, Shape], list[Job]] = {}
+        self._worker_jobs: dict[tuple[str, str], list[Job]] = {}
         for name in optional:
             for job in _list_jobs(self._plan.get(name, [])):
-                self._worker_jobs.setdefault((name, job.shape), []).append(job)
+                self._worker_jobs.setdefault((name, _name_layer(job)), []).append(job)
         # The survey, and the waits for the peers' kernels.
         waits = (3 if self._precompiles else 1) + len(self._worker_jobs)
         self._progress = Progress(waits + _count_steps(self._plan))
@@ -95,21 +104,26 @@ class _Runner:
 
     def _report_missing(self) -> None:
         for name, reason in self._missing.items():
-            for job, count in _list_cells(name, self._jobs):
+            for job, count in _list_cells(name, self._run):
                 outcome: Outcome = {"status": "unavailable", "reason": reason}
                 self._get_cell(job, count)["contenders"][name] = outcome
             self._say(f"{name}: {reason}")
         save(self.results, self._run.json)
 
-    def _measure_ours(self, cells: _Cells) -> None:
+    def _measure_own(self, name: str, cells: _Cells) -> None:
         """Runs whole jobs even for a few of their cells, since the tokens depend on the job."""
-        measure = partial(ours.measure, MoeRun(self._run.moe_run, self._run.moe_run_arguments))
+        arguments = self._run.moe_run_arguments + ["--compression=never"] * (name == PLAIN)
+        measure = partial(ours.measure, MoeRun(self._run.moe_run, arguments))
         jobs = _list_jobs(cells)
-        steps = [_describe(OURS, job, *job.tokens) for job in jobs]
+        steps = [_describe(name, job, *job.tokens) for job in jobs]
         for job, outcomes in self._progress.follow(steps, map_isolated(measure, jobs, None)):
             for count in (count for count in job.tokens if (job, count) in cells):
                 outcome = _fail(outcomes) if isinstance(outcomes, ChildError) else outcomes[count]
-                self._add(OURS, job, count, outcome)
+                self._add(name, job, count, outcome)
+
+    def _measure_ours(self, plan: dict[str, _Cells]) -> None:
+        for name in OWN:
+            self._measure_own(name, plan.get(name, []))
 
     def _run_peer(
         self, name: str, cells: _Cells
@@ -118,8 +132,8 @@ class _Runner:
             patience = _PATIENCE_SECONDS[self._jobs[0].device]
             yield from map_isolated(partial(tuning.measure, name), cells, patience)
             return
-        for shape, own in groupby(cells, key=lambda cell: cell[0].shape):
-            yield from self._workers[name, shape].measure(list(own))
+        for layer, own in groupby(cells, key=lambda cell: _name_layer(cell[0])):
+            yield from self._workers[name, layer].measure(list(own))
 
     def _measure_peer(self, name: str, cells: _Cells) -> None:
         steps = [_describe(name, job, count) for job, count in cells]
@@ -129,7 +143,7 @@ class _Runner:
 
     def _measure_peers(self, plan: dict[str, _Cells]) -> None:
         for name, cells in plan.items():
-            if name != OURS:
+            if name not in OWN:
                 self._measure_peer(name, cells)
 
     def _has_turn_left(self, contender: str, job: Job, count: int) -> bool:
@@ -149,7 +163,7 @@ class _Runner:
                 return
             self._say("taking another turn in the cells at the power cap")
             self._progress = Progress(_count_steps(plan))
-            self._measure_ours(plan.get(OURS, []))
+            self._measure_ours(plan)
             self._measure_peers(plan)
 
     def _start_compiling(self) -> Child[str]:
@@ -171,14 +185,14 @@ class _Runner:
             self._say(line)
         return compiler
 
-    def _start_workers(self, stack: ExitStack) -> None:
+    def _compile_optional_peers(self, stack: ExitStack) -> None:
         limit = workers.make_limit()
         for key, jobs in self._worker_jobs.items():
             self._workers[key] = stack.enter_context(closing(workers.Worker(key[0], jobs, limit)))
-        for (name, shape), worker in self._workers.items():
-            with self._progress.step(f"compiling {name} for {shape.name}"):
+        for (name, layer), worker in self._workers.items():
+            with self._progress.step(f"compiling {name} for {layer}"):
                 worker.wait()
-            self._say(f"compiled {name} for {shape.name}")
+            self._say(f"compiled {name} for {layer}")
 
     def measure(self) -> None:
         self._survey()
@@ -187,9 +201,9 @@ class _Runner:
             compiler = None
             if self._precompiles:
                 compiler = stack.enter_context(closing(self._start_compiling()))
+            self._compile_optional_peers(stack)
             compiler = self._hear_from(compiler, "listing the peers' kernels")
-            self._start_workers(stack)
-            self._measure_ours(self._plan.get(OURS, []))
+            self._measure_ours(self._plan)
             self._hear_from(compiler, "compiling the peers' kernels")
             self._measure_peers(self._plan)
             self._take_further_turns()

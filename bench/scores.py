@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bench import method
 from bench.formats import FORMATS
 from bench.results import Cell, Results, select_cells
-from bench.suites import OURS, Shape
+from bench.suites import OURS, OWN, Shape
 
 
 class Summary(NamedTuple):
@@ -23,16 +23,16 @@ def get_time(cell: Cell, contender: str) -> float | None:
 
 
 def find_fastest_peer(cell: Cell) -> str | None:
-    peers = (name for name in cell["contenders"] if name != OURS)
+    peers = (name for name in cell["contenders"] if name not in OWN)
     times = {name: time for name in peers if (time := get_time(cell, name))}
     return min(times, key=times.__getitem__, default=None)
 
 
-def find_ratio(cell: Cell) -> float | None:
+def find_ratio(cell: Cell, own: str = OURS) -> float | None:
     """The fastest peer's time over ours."""
     peer = find_fastest_peer(cell)
     theirs = get_time(cell, peer) if peer else None
-    ours = get_time(cell, OURS)
+    ours = get_time(cell, own)
     return theirs / ours if theirs and ours else None
 
 
@@ -52,8 +52,8 @@ def find_baseline_ratio(results: Results, cell: Cell) -> float | None:
     return time / twin_time if time and twin_time else None
 
 
-def summarize(cells: list[Cell]) -> Summary | None:
-    pairs = [(ratio, cell) for cell in cells if (ratio := find_ratio(cell))]
+def summarize(cells: list[Cell], own: str = OURS) -> Summary | None:
+    pairs = [(ratio, cell) for cell in cells if (ratio := find_ratio(cell, own))]
     if not pairs:
         return None
     ratios = [ratio for ratio, _ in pairs]

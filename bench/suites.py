@@ -10,6 +10,9 @@ Device = Literal["cuda", "cpu"]
 Routing = Literal["uniform", "zipf"]
 
 OURS = "ours"
+#: The same without compression.
+PLAIN = "ours-plain"
+OWN = (OURS, PLAIN)
 PEERS: dict[Device, tuple[str, ...]] = {
     "cuda": ("vllm", "triton_kernels", "grouped_mm", "deep_gemm", "humming", "flashinfer"),
     "cpu": ("transformers",),
@@ -52,6 +55,10 @@ class Suite:
     routing: Routing = "uniform"
     device: Device = "cuda"
     format: Format = BF16
+    times_plain: bool = False
+
+    def covers(self, job: "Job") -> bool:
+        return job.shape in self.shapes and (job.format, job.routing) == (self.format, self.routing)
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,7 @@ SHAPES = {shape.name: shape for shape in _GRID + _OFF_GRID}
 SUITES = {
     suite.name: suite
     for suite in (
-        Suite("grid", _GRID, _GRID_TOKENS),
+        Suite("grid", _GRID, _GRID_TOKENS, times_plain=True),
         Suite("skew", _GRID, _GRID_TOKENS, routing="zipf"),
         Suite("off-grid", _OFF_GRID, (3, 48, 300, 3000)),
         Suite("fp8", _EIGHT_BIT, _GRID_TOKENS, format=FP8),

@@ -15,7 +15,7 @@ from bench.errors import BenchError
 from bench.options import Run
 from bench.recording import prepare_process
 from bench.results import VERSION, Cell, Results, Skew
-from bench.suites import OURS, Device, Job
+from bench.suites import OWN, Device, Job
 from bench.workload import Workload
 
 
@@ -28,7 +28,7 @@ def _name_device(device: Device) -> str:
 
 def _list_software(run: Run, device: Device) -> dict[str, str]:
     software = {"torch": str(torch.__version__)}
-    if run.contenders != [OURS]:
+    if set(run.contenders) - set(OWN):
         package = "triton" if device == "cuda" else "transformers"
         software[package] = importlib.metadata.version(package)
     return software | needs.list_versions(run.contenders)

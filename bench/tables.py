@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from bench import scores
 from bench.formats import BF16, FORMATS, Format
 from bench.results import Cell, Outcome, Results, SuiteEntry, select_suite
-from bench.suites import OURS
+from bench.suites import OURS, OWN, PLAIN
 
 _SKEW_EXPERTS_SHOWN = 4
 
@@ -27,8 +27,8 @@ def format_table(heading: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def _format_ratio(cell: Cell) -> str:
-    ratio = scores.find_ratio(cell)
+def _format_ratio(cell: Cell, own: str) -> str:
+    ratio = scores.find_ratio(cell, own)
     if ratio is None:
         return ""
     return f"**{ratio:.2f}**" if ratio < 1 else f"{ratio:.2f}"
@@ -48,8 +48,9 @@ def _render_times(
     }
     for name in contenders:
         columns[name] = [format_outcome(cell["contenders"].get(name)) for cell in cells]
-    if OURS in contenders and len(contenders) > 1:
-        columns["Ratio"] = [_format_ratio(cell) for cell in cells]
+    for own, heading in (OURS, "Ratio"), (PLAIN, "Ratio, plain"):
+        if own in contenders and set(contenders) - set(OWN):
+            columns[heading] = [_format_ratio(cell, own) for cell in cells]
     ratios = [scores.find_baseline_ratio(results, cell) for cell in cells]
     if any(ratios):
         columns[f"Over {format.baseline}"] = [f"{ratio:.2f}" if ratio else "" for ratio in ratios]
@@ -82,6 +83,8 @@ def _render_summary(cells: list[Cell]) -> str:
     )
     if summary.compared < len(cells):
         text += f" Cells without a ratio, which these leave out: {len(cells) - summary.compared}."
+    if plain := scores.summarize(cells, PLAIN):
+        text += f" With plain weights: geometric mean {plain.mean:.3f}, minimum {plain.lowest:.3f}."
     return text
 
 
@@ -146,7 +149,8 @@ def render(results: Results) -> str:
         parts[0] += " GEMMs of 8 bits count as twice as fast."
     for suite in results["suites"]:
         cells, format = select_suite(results, suite), FORMATS[suite["format"]]
-        contenders = [name for name in results["contenders"] if name in (OURS, *format.peers)]
+        own = OWN if any(PLAIN in cell["contenders"] for cell in cells) else (OURS,)
+        contenders = [name for name in results["contenders"] if name in (*own, *format.peers)]
         parts += [f"### {suite['name']}", _render_skew(results, suite)]
         if contenders == [OURS] or _compares_schedules(cells):
             parts.append(_render_kernels(cells))

@@ -18,7 +18,7 @@ Cell = tuple[Job, int]
 
 _PATIENCE_SECONDS = 600
 #: Each has a layer on the GPU while it compiles.
-_MOST_AT_ONCE = 14
+_MOST_AT_ONCE = 12
 
 
 def make_limit() -> AbstractContextManager[object]:

@@ -22,6 +22,7 @@ def test_default_is_the_grid_with_everyone():
     assert [(len(suite.shapes), len(suite.tokens)) for suite in run.suites] == [(5, 5)]
     assert run.contenders == [
         "ours",
+        "ours-plain",
         "vllm",
         "triton_kernels",
         "grouped_mm",

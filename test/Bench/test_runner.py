@@ -1,10 +1,12 @@
 """The order of a run: missing peers, and the turns of cells at the power cap."""
 
+import dataclasses
 import os
 
 import pytest
 
-from bench import options
+from bench import options, scores
+from bench.suites import SUITES
 from samples import ok
 
 WRONG = {"status": "wrong", "us": 1, "error": 0.5, "reason": "relative error 5.0e-01"}
@@ -71,3 +73,19 @@ def test_a_lost_worker_costs_only_its_cell(runner, tmp_path, dies_compiling):
     runner.tuning.measure = lambda name, cells: (ok(n) if n > 1 else os._exit(3) for _, n in cells)
     lost = {"status": "failed", "reason": "its process ended with status 3"}
     assert run_deep_gemm(runner, tmp_path) == [lost, ok(2048)]
+
+
+def test_plain_weights_are_timed_on_the_grid_alone_and_are_no_peer(runner, tmp_path):
+    small, _ = runner.survey.cells
+    on_grid = {**small, "shape": "qwen3-30b", "contenders": {}}
+    runner.survey.cells[1:] = [on_grid]
+    runner.ours.measure = lambda program, jobs: [{1: ok(1 + len(program.arguments))}] * len(jobs)
+    runner.tuning.measure = lambda name, cells: [ok(6)] * len(cells)
+    run = options.parse(["--shape=qwen3-30b", "--tokens=1", f"--json={tmp_path}/a"])
+    smoke = dataclasses.replace(SUITES["smoke"], tokens=(1,))
+    run = dataclasses.replace(
+        run, suites=[*run.suites, smoke], contenders=["ours", "ours-plain", "vllm"]
+    )
+    small, on_grid = runner.measure(run)["cells"]
+    assert list(small["contenders"]) == ["ours", "vllm"]
+    assert (scores.find_ratio(on_grid), scores.find_ratio(on_grid, "ours-plain")) == (6, 3)

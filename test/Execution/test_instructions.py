@@ -129,7 +129,9 @@ def test_rows_of_any_size_become_digits(limited, tmp_path, name, schedule):
     output = limited.apply(tokens, quantised, f"--schedule={schedule}")
     assert not output[0].any()
     assert not np.isfinite(output[4:]).any()
-    for row, wanted in zip(output[1:4], limited.reference().apply(tokens[1:4], floats), strict=True):
+    for row, wanted in zip(
+        output[1:4], limited.reference().apply(tokens[1:4], floats), strict=True
+    ):
         assert_close(row[None].astype(float), wanted[None].astype(float), LIMITS["bf16"])
 
 
