@@ -118,8 +118,9 @@ struct WeightLayout {
             (reg / 2 * 4 + thread % 4) * fragment + shift / span};
   }
 
-  /// Whether a row's scales are followed by the largest of them. Decoding to 8
-  /// bits applies powers of two relative to that.
+  /// Whether a row's scales are followed by its peak: the largest that any
+  /// value other than zero has. Decoding to 8 bits applies powers of two
+  /// relative to that.
   bool keepsPeaks(const WeightFormat &format) const {
     return fragment == 4 && format.codec == Codec::E2M1 &&
            format.scales == ScaleType::E8M0 && !format.scalesLast();

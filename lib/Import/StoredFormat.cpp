@@ -229,9 +229,10 @@ Status PlaneReader::checkCombination() const {
     return fail("expected E8M0 scales for blocks of columns with e2m1, and for "
                 "no integers");
   if (format.inputs &&
-      (isMx || isFloat != (format.inputs->codec == Codec::E4M3)))
-    return fail("expected inputs of e4m3 only for weights of e4m3, and inputs "
-                "of int8 only for integers");
+      (format.inputs->codec == Codec::E4M3 ? stored.codec == Codec::Int8
+                                           : isFloat))
+    return fail("expected inputs of int8 only for integers, and inputs of e4m3 "
+                "for no weights of int8");
   if (format.isActOrder &&
       (stored.codec != Codec::Int4 || stored.blockRows != 1 || format.inputs))
     return fail("expected act-order only for int4 with scales for each row, "

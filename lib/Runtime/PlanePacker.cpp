@@ -3,6 +3,7 @@
 #include "Runtime/PlanePacker.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 using namespace moert;
@@ -15,6 +16,19 @@ static void writeScale(float scale, ScaleType type, void *into) {
   uint32_t bits = 0;
   std::memcpy(&bits, &scale, sizeof(bits));
   *static_cast<uint8_t *>(into) = static_cast<uint8_t>(bits >> 23);
+}
+
+/// The largest scale of a row's values of e2m1 that are not zero.
+static float findPeak(const QuantisedPart &quantised, int64_t row) {
+  const auto count = static_cast<int64_t>(quantised.groups.size());
+  float peak = 0;
+  for (int64_t k = 0; k < count; ++k)
+    if (float scale =
+            quantised.scales[row * quantised.numGroups + quantised.groups[k]];
+        quantised.values[row * count + k] % 8 != 0 &&
+        (scale > peak || std::isnan(scale)))
+      peak = scale;
+  return peak;
 }
 
 /// Tabulates the layout's index functions, whose divisions are too slow to do
@@ -74,7 +88,6 @@ Status PlanePacker::placeScales(const QuantisedPart &quantised, int64_t row,
   const WeightLayout &layout = weight.layout;
   const int64_t bytes =
       plane == Plane::Zeros ? 1 : getSpec(format.scales).bytes;
-  const int64_t peakGroup = format.getGroupOf(weight.depth - 1) + 1;
   for (int64_t g = 0; g < quantised.numGroups; ++g) {
     std::byte *to =
         into + (g * layout.rows + packedRow) / layout.scaleRows * bytes;
@@ -86,11 +99,11 @@ Status PlanePacker::placeScales(const QuantisedPart &quantised, int64_t row,
     if (packedRow % layout.scaleRows != 0 && std::memcmp(to, value, bytes) != 0)
       return fail("the rows of a block have different scales");
     std::memcpy(to, value, bytes);
-    if (layout.keepsPeaks(format)) {
-      std::byte &peak = into[peakGroup * layout.rows + packedRow];
-      peak = g > 0 ? std::max(peak, value[0]) : value[0];
-    }
   }
+  if (layout.keepsPeaks(format))
+    writeScale(findPeak(quantised, row), format.scales,
+               into + (format.getGroupOf(weight.depth - 1) + 1) * layout.rows +
+                   packedRow);
   return {};
 }
 
@@ -99,8 +112,9 @@ Status PlanePacker::fill(const TensorSource &source, const MatrixView &matrix,
                          int64_t projection, std::byte *panels) const {
   QuantisedPart quantised;
   rows.count = plane == Plane::Groups ? 1 : rows.count;
-  MOE_TRY(source.readQuantised(
-      {matrix, format, rows, columns, plane == Plane::Values}, quantised));
+  bool needsValues = plane == Plane::Values || weight.layout.keepsPeaks(format);
+  MOE_TRY(source.readQuantised({matrix, format, rows, columns, needsValues},
+                               quantised));
   if (plane == Plane::Groups) {
     const int64_t depth = weight.depth;
     quantised.groups.resize(depth, quantised.groups.back());

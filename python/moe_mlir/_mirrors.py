@@ -39,7 +39,7 @@ class Mirror(Tensor):
     #: The same view, on `meta`.
     _outline: Tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def make(owner: "Mirrors", name: str, outline: Tensor, like: Tensor) -> "Mirror":
@@ -56,7 +56,7 @@ class Mirror(Tensor):
         return mirror
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    def __torch_dispatch__(
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -149,7 +149,7 @@ class Mirrors:
         """Returns a tensor with the parameter's memory."""
         parameter = self._parameters[self._names[name]]
         mirror = Mirror.make(self, name, self._outlines[name], parameter)
-        vars(mirror).update(vars(parameter), _is_param=True)
+        mirror.__dict__.update(vars(parameter), _is_param=True)
         torch.utils.swap_tensors(parameter, mirror)
         return mirror
 

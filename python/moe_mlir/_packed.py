@@ -28,7 +28,7 @@ class PackedTensors:
 
     @property
     def nbytes(self) -> int:
-        return self.tensors[PACKED].nbytes + self._records.nbytes
+        return int(self.tensors[PACKED].nbytes + self._records.nbytes)
 
     @torch.inference_mode()
     def _make_room(self, count: int) -> None:

@@ -129,6 +129,7 @@ NIBBLE_SCHEMES = {
     ),
     "int4-channel": Scheme(Format(codec="int4"), torch.bfloat16),
     "w4a8": Scheme(Format(codec="int4", block=(1, 128), inputs="int8", input_group=128)),
+    "w4-fp8": Scheme(Format(codec="int4", block=(1, 64), inputs="e4m3"), has_zeros=True),
     "mxfp4": Scheme(Format(codec="e2m1", block=(1, 32)), torch.uint8, torch.uint8),
     "mxfp4-fp8": Scheme(
         Format(codec="e2m1", block=(1, 32), inputs="e4m3"), torch.uint8, torch.uint8

@@ -159,6 +159,15 @@ def test_weights_of_4_bits(run, name, interleaved):
     check(run, Case(QUANTISED_SIZES, scheme=scheme, packed=True, interleaved=interleaved), (2,))
 
 
+def test_a_group_of_zeros_may_have_any_exponent(run):
+    case = Case(QUANTISED_SIZES, scheme=NIBBLE_SCHEMES["mxfp4-fp8"], packed=True)
+    for name in "gate_up", "down":
+        case.tensors[name][..., 16:32] &= 0x88
+        case.tensors[f"{name}_scales"][..., 1] = 160
+        case.weights[name][..., 32:64] = 0
+    check(run, case, (2,))
+
+
 @pytest.mark.parametrize("run", ["cpu", "simulated-plain", CUDA], indirect=True)
 @pytest.mark.parametrize("name", [*BYTE_SCHEMES, *NIBBLE_SCHEMES])
 def test_quantised_weights_are_decoded_exactly(run, name):

@@ -40,8 +40,9 @@ def int8(random, rows, depth):
     return codes * scales, {"weight": codes, "weight_scale": grid}
 
 
-def fp4(random, rows, depth, exponents=None):
+def fp4(random, rows, depth, exponents=None, zeros=slice(0)):
     codes = random.integers(0, 16, (rows, depth))
+    codes[:, zeros] &= 8
     if exponents is None:
         exponents = random.integers(120, 124, (rows, depth // 32), np.uint8)
     tensors = {

@@ -65,13 +65,14 @@ def test_fp8_activations_are_refused(cpu, tmp_path, name, options, cause):
 @pytest.mark.parametrize("backend", ON_HOPPER, indirect=True)
 @pytest.mark.parametrize("schedule", ["", ONE_PART])
 def test_fp4_exponents_far_below_their_rows_largest(run, monkeypatch, tmp_path, schedule):
-    """Tokens that are zero in each row's largest block leave only one 2^11 times smaller."""
+    """Tokens that miss the largest group meet only 2^-11 of it. A group of zeros is no larger."""
 
     def draw(random, rows, depth):
         exponents = np.full((rows, depth // 32), 122)
+        exponents[:, 0] = 200
         if depth == 256:
             exponents[:, 2], exponents[:, 5] = 133, 1
-        return fp4(random, rows, depth, exponents)
+        return fp4(random, rows, depth, exponents, zeros=slice(32))
 
     monkeypatch.setitem(FORMATS, "fp4-fp8", (SCHEMES["fp4-fp8"], draw))
     quantised, floats = write_checkpoints(tmp_path, "fp4-fp8", shape=Shape(256, 128, 2, 1))

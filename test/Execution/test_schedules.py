@@ -98,6 +98,7 @@ def test_chosen_schedules_assemble(assemble, name, dtype, compression):
         ("w4a8", "qwen3-30b", "k32.s32.s8.s8"),
         ("fp4", "gpt-oss-20b", "k16.f32.bf16.bf16"),
         ("awq", "gpt-oss-20b", "k16.f32.bf16.bf16"),
+        ("fp8-weights-only", "qwen3-30b", "k16.f32.bf16.bf16"),
     ],
 )
 def test_quantised_schedules_assemble(assemble, name, shape, operands):

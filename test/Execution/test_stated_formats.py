@@ -33,7 +33,8 @@ def test_only_routed_experts_are_fp4(cpu, tmp_path):
     config = SHAPE.write_config(tmp_path, **V4, expert_dtype="fp4", quantization_config=FP8_BLOCK)
     formats = read_formats(cpu, config)
     for name in ("gate", "up", "down"):
-        assert re.fullmatch(r"<codes = e2m1, [^>]*group = 32>", formats[name])
+        assert re.match(r"<codes = e2m1, [^>]*group = 32>", formats[name])
+        assert formats[name].endswith("inputs <codes = e4m3, group = 128>")
         assert re.match(r"<codes = e4m3, [^>]*group = 128, rows = 128>", formats[f"shared_{name}"])
     cpu.check(config, [5], dtype="f32")
 

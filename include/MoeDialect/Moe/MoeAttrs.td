@@ -210,7 +210,8 @@ def Moe_LayoutAttr : Moe_Attr<"Layout", "layout"> {
 
     With a `fragment` of 2 or 4, a block's values lie in the order in which the
     threads of an MMA dequantise them into registers of that many values. With 4,
-    exponents of `e2m1` values have one more `g`, which is each row's largest.
+    exponents of `e2m1` values have one more `g`: the largest of each row's groups
+    that are not all zeros.
 
     `compressed` blocks hold 64 by 64 values of bf16 exactly, in 49 lines of 32
     words. What does not fit there is in the plane `escapes`, as records of one

@@ -51,7 +51,14 @@ void packing::emitPacking(TileBuilder &b, PackedWeightOp op) {
                  countGroups(packed.weight.depth, packed.weight.format->group) -
                      1);
     });
-    packed.addPeaks();
+    if (plane == Plane::Scales &&
+        packed.weight.layout.keepsPeaks(*packed.weight.format)) {
+      StoredPlane values(b, listWeights(op), Plane::Values,
+                         packed.weight.depth);
+      packed.addPeaks([&](const Number &number, Val exists) {
+        return values.read(number, exists);
+      });
+    }
   }
 }
 

@@ -153,21 +153,23 @@ void PackedPlane::fill(Reader read) {
   });
 }
 
-void PackedPlane::addPeaks() {
-  if (plane != Plane::Scales || !weight.layout.keepsPeaks(*weight.format))
-    return;
+void PackedPlane::addPeaks(Reader readValue) {
   const int64_t rows = weight.layout.rows;
   const int64_t numPanels = getShape(bits)[1];
   b.kernel("pack_peaks", b.fixed(weight.numSlots), numPanels, [&](Val item) {
-    auto locateGroup = [&](Val group) {
-      return Vals{item / numPanels, item % numPanels, group * rows};
+    Val slot = item / numPanels;
+    Val panel = item % numPanels;
+    Number number = find(slot, panel, b.iota(rows), 0);
+    auto addColumn = [&](Val k, ArrayRef<Val> before) -> Vals {
+      number.column = b.splat(k, rows);
+      Val magnitude = readValue(number, number.row < weight.numRows) & 7;
+      Val scale =
+          b.load(bits, {slot, panel, k / weight.format->group * rows}, rows);
+      return {select(magnitude != 0, max(before[0], scale), before[0])};
     };
-    Vals peaks = b.loop(
-        b.i32(0), b.i32(numColumns), b.i32(1), b.splat(b.i32(0), rows),
-        [&](Val group, ArrayRef<Val> before) -> Vals {
-          return {max(before[0], b.load(bits, locateGroup(group), rows))};
-        });
-    b.store(peaks[0], bits, locateGroup(b.i32(numColumns)));
+    Vals peaks = b.loop(b.i32(0), b.i32(weight.depth), b.i32(1),
+                        b.splat(b.i32(0), rows), addColumn);
+    b.store(peaks[0], bits, {slot, panel, b.i32(numColumns * rows)});
   });
 }
 

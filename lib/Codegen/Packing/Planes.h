@@ -36,9 +36,8 @@ public:
 
   /// Emits the kernel that writes all of it, unless it is compressed.
   void fill(Reader read);
-  /// Emits the kernel that then adds each row's largest scale, if the layout
-  /// keeps those.
-  void addPeaks();
+  /// Emits the kernel that then adds the rows' peaks to a plane of scales.
+  void addPeaks(Reader readValue);
   Val read(const Number &number, Val exists);
 
   /// For a plane of scales, as floats.

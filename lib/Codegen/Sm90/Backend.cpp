@@ -64,12 +64,15 @@ static int64_t chooseConsumerRegisters(const Schedule &schedule,
   // Producers that also copy scales need what dequantising consumers can spare.
   if (types.passesRegisters() && accumulators <= 176)
     return std::min<int64_t>(registers, 216);
-  // The largest tiles would spill while they decompress, or in an epilogue that
-  // quantises.
+  // The largest tiles would spill while they decompress or look ahead, or in an
+  // epilogue that quantises.
   if (types.isCompressed)
     return gathers ? 232 : 240;
   if (types.passesRegisters())
-    return types.quantisesOutput && !types.hasScales() ? 232 : registers;
+    return (types.quantisesOutput || (types.format && schedule.lookahead)) &&
+                   !types.hasScales()
+               ? 232
+               : registers;
   // Producers of 8-bit rows can spare more, unless they gather many or with
   // scales.
   bool isBusy = gathers && (types.getPromotionDepth() || accumulators <= 176);
@@ -87,8 +90,11 @@ static bool complete(Schedule &schedule, const Space &space, CostModel &model) {
       schedule.*member = value;
   };
   choose(&Schedule::evictFirst, work.shouldEvictWeights());
-  choose(&Schedule::lookahead,
-         types.occupiesThreads() && schedule.getBlockRows() > kMaxMmaRows);
+  // The largest tiles have no registers left for the next stage's zero points.
+  bool isCrowded = types.format && types.format->hasZeros &&
+                   schedule.getFragments().getNumAccumulators() > 128;
+  choose(&Schedule::lookahead, types.occupiesThreads() && !isCrowded &&
+                                   schedule.getBlockRows() > kMaxMmaRows);
   choose(&Schedule::prefetch, work.shouldPrefetchWeights());
   // A single token's tiles are all alike.
   constexpr double kWavesForDynamicScheduler = 2.5;
