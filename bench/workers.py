@@ -17,8 +17,8 @@ from bench.suites import Job
 Cell = tuple[Job, int]
 
 _PATIENCE_SECONDS = 600
-#: Each has a layer on the GPU while it compiles.
-_MOST_AT_ONCE = 12
+#: Each takes up to 10 GB of the GPU's memory while it compiles.
+_MOST_AT_ONCE = 7
 
 
 def make_limit() -> AbstractContextManager[object]:
