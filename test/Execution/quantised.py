@@ -154,6 +154,7 @@ ROWS_AS_A = [
 ]
 # A stage of these is one batch of MMAs.
 ONE_PART = "tile_rows=144 tile_columns=128 ping_pong=0 cluster_size=1 tile_k=128"
+MANY_CONSUMERS = ["consumers=3 tile_rows=8", "consumers=4 tile_rows=48"]
 SCHEDULES = {
     "fp8-block": [
         NARROW,
@@ -175,8 +176,9 @@ SCHEDULES = {
         NARROW,
         PING_PONG,
         "tile_rows=256 row_step=128 tile_columns=128 cluster_size=1 ping_pong=0 tile_k=64",
+        *MANY_CONSUMERS,
     ],
-    "awq": [NARROW, CLUSTERS],
+    "awq": [NARROW, CLUSTERS, *MANY_CONSUMERS],
 }
 
 

@@ -17,6 +17,7 @@ SHAPE = Shape(200, 88, 4, 2)
 SCHEDULES = [
     "tile_rows=8 tile_columns=64 tile_k=256",
     "tile_rows=48 tile_columns=256 tile_k=128",
+    "tile_rows=16 consumers=3 tile_k=128",
     "tile_rows=32 tile_columns=128 tile_k=64 ping_pong=1 k_splits=2",
     "tile_rows=64 tile_columns=128 tile_k=128 consumers=1",
     "tile_rows=128 tile_columns=256 tile_k=64 cluster_size=2",

@@ -8,9 +8,10 @@
 
 namespace mlir::moe {
 
-/// Named barrier 0 is the block's. Each of two consumers has one from here on.
+/// Named barrier 0 is the block's. Each consumer has one from here on.
 constexpr int64_t kFirstEpilogueBarrier = 1;
-constexpr int64_t kFirstFreeBarrier = 3;
+constexpr int64_t kMaxConsumers = 4;
+constexpr int64_t kFirstFreeBarrier = kFirstEpilogueBarrier + kMaxConsumers;
 
 /// Which consumer a thread belongs to, and where it stands in it.
 struct ConsumerThread {

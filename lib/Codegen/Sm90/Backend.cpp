@@ -41,7 +41,10 @@ static Space listShapes(const GemmProblem &problem, const FieldValues &forced) {
   for (Schedule &s : space.schedules)
     s.usesMmaSync =
         types.suitsMmaSync() && s.tileRows / getBlocks(s) <= kMaxMmaRows;
-  space.vary(&Schedule::tileColumns, {64, 128, 256});
+  space.varyBy(&Schedule::tileColumns, [&](const Schedule &s) {
+    return s.consumers == 3 ? Space::Choices{192}
+                            : Space::Choices{64, 128, 256};
+  });
   space.varyBy(&Schedule::rowStep, [&](const Schedule &s) {
     if (s.rowsAsA)
       return Space::Choices{kPanelRows};
@@ -57,7 +60,7 @@ static Space listShapes(const GemmProblem &problem, const FieldValues &forced) {
 static int64_t chooseConsumerRegisters(const Schedule &schedule,
                                        const MmaTypes &types, bool gathers) {
   int64_t accumulators = schedule.getNumRegisters(types);
-  if (schedule.consumers == 1 || accumulators <= 96)
+  if (schedule.consumers != 2 || accumulators <= 96)
     return 0;
   // The tallest tiles have few accumulators, but many rows to gather.
   int64_t registers = accumulators <= 128 ? 208 : 224;
@@ -106,17 +109,6 @@ static bool complete(Schedule &schedule, const Space &space, CostModel &model) {
   if (space.isForced(&Schedule::stages))
     return true;
 
-  // One token's compressed weights stream fastest through a narrow and short
-  // pipeline, which the model does not see.
-  bool prefersNarrow =
-      types.isCompressed && problem.numTokens == 1 && !problem.isDense;
-  if (prefersNarrow && schedule.consumers == 1 &&
-      schedule.tileColumns == kPanelRows) {
-    constexpr int64_t kDepthInFlight = 1024;
-    schedule.stages = kDepthInFlight / schedule.tileK;
-    return true;
-  }
-
   // As many stages as fit, but no more than a block will fill: a small kernel
   // lets the next one start beside it.
   constexpr int64_t kMaxStages = 24;
@@ -124,12 +116,21 @@ static bool complete(Schedule &schedule, const Space &space, CostModel &model) {
                 schedule.getSplitDepth(problem.depth) / schedule.tileK;
   schedule.stages =
       problem.isDense ? std::clamp<int64_t>(wanted, 2, kMaxStages) : kMaxStages;
+  // One token's compressed weights stream fastest through a narrow and short
+  // pipeline, which the model does not see.
+  constexpr int64_t kShortDepth = 1024;
+  bool prefersNarrow =
+      types.isCompressed && problem.numTokens == 1 && !problem.isDense;
+  bool isNarrow = schedule.consumers == 1 && schedule.tileColumns == kPanelRows;
+  if (prefersNarrow && isNarrow)
+    schedule.stages = kShortDepth / schedule.tileK;
   // A single token's routing is repeated in each block, in what is left.
   int64_t room = getArch().maxSharedBytes - (problem.numTokens == 1 ? 4096 : 0);
   while (schedule.stages > 2 && SharedLayout(schedule, types).totalBytes > room)
     --schedule.stages;
   int64_t fewest = schedule.tileK > types.getSliceDepth() ? 4 : 3;
-  return !prefersNarrow && schedule.stages >= std::min(wanted, fewest);
+  return (isNarrow || !prefersNarrow) &&
+         schedule.stages >= std::min(wanted, fewest);
 }
 
 static std::string findViolation(const Schedule &schedule,

@@ -1,6 +1,7 @@
 //===- Schedule.cpp - The Sm90 back end's schedule ------------------------===//
 
 #include "Codegen/Sm90/Schedule.h"
+#include "Codegen/Gemm/Epilogue.h"
 #include "Codegen/Sm90/SharedLayout.h"
 
 using namespace mlir;
@@ -17,7 +18,7 @@ ArrayRef<ScheduleField<Schedule>> Schedule::getFields() {
   static const auto kFields = withTileFields<Schedule>(
       {{"tile_k", &Schedule::tileK, 1, 1024},
        {"stages", &Schedule::stages, 1, 32},
-       {"consumers", &Schedule::consumers, 1, 2},
+       {"consumers", &Schedule::consumers, 1, kMaxConsumers},
        {"ping_pong", &Schedule::pingPong, 0, 1},
        {"cluster_size", &Schedule::clusterSize, 1, 2},
        {"rows_as_a", &Schedule::rowsAsA, 0, 1},
@@ -46,8 +47,12 @@ std::string Schedule::findViolation() const {
                    kMaxMmaRows);
   if (rowsAsA && rowStep != kPanelRows)
     return "expected a row_step of 64 for rows_as_a";
-  if (pingPong && consumers < 2)
+  if (pingPong && consumers != 2)
     return "expected 2 consumers for ping_pong";
+  if (consumers > 2 && (!usesMmaSync || clusterSize > 1 ||
+                        tileColumns != consumers * kPanelRows))
+    return "expected over 2 consumers only with mma, 64 columns for each, and "
+           "no cluster";
   int64_t shares = getConsumersPerTile();
   if (tileColumns != shares * kPanelRows &&
       tileColumns != shares * kPanelRows * 2)
@@ -58,7 +63,7 @@ std::string Schedule::findViolation() const {
     return "expected at least 64 columns for each block to load";
   if (stages < 2)
     return "expected at least 2 stages";
-  if (consumerRegisters != 0 && (consumers < 2 || consumerRegisters % 8 != 0 ||
+  if (consumerRegisters != 0 && (consumers != 2 || consumerRegisters % 8 != 0 ||
                                  consumerRegisters <= kEntryRegisters))
     return formatv("expected consumer_registers ({0}) only for 2 consumers, "
                    "and to be a multiple of 8 above {1}",
@@ -81,6 +86,8 @@ std::string Schedule::findViolation(const MmaTypes &types) const {
   if (usesMmaSync && !types.suitsMmaSync())
     return "expected weights that are dequantised to 16 bits, transposed or "
            "compressed";
+  if (consumers > 2 && types.isTransposed())
+    return "expected at most 2 consumers for transposed weights";
   if (rowsAsA && (!types.suitsRowsAsA() || tileK != slice))
     return "expected rows_as_a only with a tile_k of 128, for weights and rows "
            "of 8 bits whose sums are promoted, and with any groups' scales "

@@ -46,7 +46,10 @@ struct Schedule : GemmTiling {
   static ArrayRef<ScheduleField<Schedule>> getFields();
   StringRef getUnit() const { return usesMmaSync ? "mma" : "wgmma"; }
   bool setUnit(StringRef name);
-  bool canQuantiseOutput() const { return getFragments().getStagedRows() > 0; }
+  /// Three consumers cannot share the staged rows out evenly.
+  bool canQuantiseOutput() const {
+    return getFragments().getStagedRows() > 0 && consumers != 3;
+  }
   std::string findViolation() const;
   std::string findViolation(const MmaTypes &types) const;
   std::string findViolation(const OperandTypes &operands,
