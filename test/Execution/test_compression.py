@@ -17,7 +17,6 @@ SHAPE = Shape(200, 88, 4, 2)
 SCHEDULES = [
     "tile_rows=8 tile_columns=64 tile_k=256",
     "tile_rows=48 tile_columns=256 tile_k=128",
-    "tile_rows=16 consumers=3 tile_k=128",
     "tile_rows=32 tile_columns=128 tile_k=64 ping_pong=1 k_splits=2",
     "tile_rows=64 tile_columns=128 tile_k=128 consumers=1",
     "tile_rows=128 tile_columns=256 tile_k=64 cluster_size=2",
@@ -41,6 +40,18 @@ def test_output_has_the_bits_of_plain_weights(run, tmp_path, schedule):
     compressed, plain = (run.output(*args, *rule) for rule in (ALWAYS, NEVER))
     assert np.abs(plain.astype(np.float32)).min(axis=1).max() > 0
     np.testing.assert_array_equal(compressed.view(np.uint16), plain.view(np.uint16))
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("consumers", [3, 4])
+def test_more_consumers_give_the_same_bits(run, tmp_path, consumers):
+    draws = [draw_gaussian, draw_with_outliers, draw_scattered, draw_with_outliers]
+    args = [write_model(tmp_path / "model", draws, SHAPE), "--tokens", 75, *ALWAYS]
+    many, usual = (
+        run.output(*args, f"--schedule=tile_rows=16 consumers={count}") for count in (consumers, 2)
+    )
+    assert usual.any()
+    np.testing.assert_array_equal(many.view(np.uint16), usual.view(np.uint16))
 
 
 @pytest.mark.quick
