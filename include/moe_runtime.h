@@ -75,7 +75,7 @@ void moe_module_close(moe_module *module);
 
 typedef struct moe_module_info {
   size_t size;
-  /// "cpu", "sm_90a" or "sm_75".
+  /// "cpu", or a GPU target such as "sm_90a" or "sm_80".
   const char *target;
   /// One rank's packed weights, for one layer. Compressed weights use less, as
   /// `moe_count_weight_bytes` tells once they are loaded.

@@ -47,8 +47,8 @@ struct Ceilings {
 struct DeviceInfo {
   std::string name;
   int32_t processors = 0;
-  /// The compute capability, such as 90 for 9.0; 0 for a CPU.
-  int32_t computeCapability = 0;
+  /// All 0 for a CPU.
+  GpuFigures gpu{};
   /// Tells the GPUs of one host apart.
   std::string place{};
 };

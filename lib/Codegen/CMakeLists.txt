@@ -27,14 +27,20 @@ moe_add_library(MoeCodegen SOURCES
   Gemm/ExpectedTiles.cpp
   Gemm/GemmTile.cpp
   Gemm/MmaTypes.cpp
+  Gemm/PersistentKernel.cpp
+  Gemm/RowCopies.cpp
   Gemm/RowEpilogue.cpp
   Gemm/Scales.cpp
   Gemm/Schedules.cpp
   Gemm/SpareBlocks.cpp
+  Gemm/StageLayout.cpp
+  Gemm/Sums.cpp
   Gemm/Terms.cpp
   Gemm/ThreadShare.cpp
   Gemm/TileScheduler.cpp
   Gemm/Transposed.cpp
+  Gemm/WeightFragments.cpp
+  Gemm/Widths.cpp
   Gpu/GpuBuilder.cpp
   Gpu/Isa.cpp
   Gpu/SpecialFunctions.cpp
@@ -55,6 +61,13 @@ moe_add_library(MoeCodegen SOURCES
   Packing/Planes.cpp
   Packing/Quantiser.cpp
   Simt/Backend.cpp
+  Sm80/Backend.cpp
+  Sm80/BlockCost.cpp
+  Sm80/Kernel.cpp
+  Sm80/Loader.cpp
+  Sm80/Mainloop.cpp
+  Sm80/Schedule.cpp
+  Sm80/WeightCopies.cpp
   Sm90/Backend.cpp
   Sm90/BlockCost.cpp
   Sm90/Consumer.cpp

@@ -29,7 +29,7 @@ static Result<std::string> emitModule(const Model &model, ModuleOp layer,
   Task task(observer, "compiling");
   MOE_ASSIGN(CompiledImage compiled, compileImage(layer, options));
   MOE_ASSIGN(moert::Manifest manifest, compiled.image.readManifest());
-  noteCompilation(manifest, compiled, observer);
+  noteCompilation(model, manifest, compiled, observer);
   compiled.image.record(model.formula, model.isExpertsOnly);
   return compiled.image.serialize();
 }

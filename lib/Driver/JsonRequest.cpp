@@ -328,11 +328,19 @@ static Status readTarget(const Section &root, TargetRequest &request) {
   request.device = root.has("gpu") ? DeviceChoice::Gpu : DeviceChoice::Cpu;
   if (!root.has("gpu"))
     return {};
-  MOE_ASSIGN(Section gpu, root.enter("gpu", {"capability", "multiprocessors"}));
-  MOE_ASSIGN(int64_t capability,
+  MOE_ASSIGN(Section gpu,
+             root.enter("gpu", {"capability", "multiprocessors", "shared-bytes",
+                                "l2-bytes", "mhz", "memory-gbps"}));
+  moert::GpuFigures &figures = request.gpu;
+  MOE_ASSIGN(figures.capability,
              gpu.values.get(Key<int64_t>{{"capability"}}, 1, INT32_MAX));
-  request.arch = &getArchFor(static_cast<int>(capability));
-  return gpu.readCount("multiprocessors", request.multiprocessors);
+  MOE_TRY(gpu.readCount("multiprocessors", figures.processors));
+  MOE_TRY(gpu.read("shared-bytes", figures.sharedBytes));
+  MOE_TRY(gpu.read("l2-bytes", figures.l2Bytes));
+  MOE_TRY(gpu.read("mhz", figures.mhz));
+  MOE_TRY(gpu.read("memory-gbps", figures.memoryGbps));
+  request.arch = &getArchFor(figures);
+  return {};
 }
 
 /// The keys are options of moe-shard.

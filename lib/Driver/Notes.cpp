@@ -1,7 +1,7 @@
 //===- Notes.cpp - What a user may not expect of a compilation ------------===//
 
 #include "MoeDialect/Driver/Program.h"
-#include "MoeTarget/GpuSpec.h"
+#include "MoeDialect/Moe/Moe.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -27,16 +27,29 @@ static void notePlainKernels(const moert::Manifest &manifest,
                 std::string(manifest.parameters.empty()
                                 ? ""
                                 : "; in place also aligned strides, and for 8 "
-                                  "bits quantised inputs and no transposition")
+                                  "bits no transposition")
           : "no back end uses them on " + std::string(arch->name);
   observer.note("the plain lowering, without tensor cores, runs " +
                 llvm::join(plain, ", ") + ": " + reason);
 }
 
-void driver::noteCompilation(const moert::Manifest &manifest,
+static void noteWideInputs(const Model &model, const moert::GpuArch *arch,
+                           Observer &observer) {
+  if (arch && arch->widensFp8() &&
+      llvm::any_of(model.module.get().getOps<WeightOp>(),
+                   [](WeightOp weight) { return weight.asksForFp8(); }))
+    observer.note(
+        "the activations keep their 16 bits, as no fp8 ones reach the "
+        "tensor cores on " +
+        std::string(arch->name));
+}
+
+void driver::noteCompilation(const Model &model,
+                             const moert::Manifest &manifest,
                              const CompileOutcome &outcome,
                              Observer &observer) {
   notePlainKernels(manifest, observer);
+  noteWideInputs(model, manifest.arch, observer);
   if (!outcome.assemblerProblem.empty())
     observer.note(
         "the driver has to assemble the kernels, and they are not cached: " +

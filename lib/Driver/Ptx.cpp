@@ -197,8 +197,9 @@ moert::Result<GpuCode> moe::compileGpuCode(ModuleOp lowered) {
     }
     moert::GpuImage &image = code.images[index];
     MOE_ASSIGN(image.ptx, parts[index].writePtx());
-    // Such code is for whichever GPU loads it, and its driver compiles it.
-    if (arch.isForwardCompatible)
+    // Plain kernels are for whichever GPU loads them, and its driver compiles
+    // them.
+    if (!arch.has(GpuFeature::MmaSync))
       return {};
     moert::Result<std::string> cubin = assemble(image.ptx, arch);
     std::lock_guard<std::mutex> lock(mutex);

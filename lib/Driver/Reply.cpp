@@ -41,7 +41,7 @@ listPlainGemms(const Model &model, const moert::GpuArch *arch) {
   OwningOpRef<ModuleOp> layer = model.module.get().clone();
   PassManager passes(layer->getContext());
   passes.addPass(createMoeFuse());
-  passes.addPass(createMoeQuantizeInputs());
+  passes.addPass(createMoeQuantizeInputs({options.target}));
   passes.addPass(createMoeSelectSchedule(options));
   if (failed(passes.run(*layer)))
     return moert::fail("cannot schedule the layer");

@@ -6,8 +6,8 @@ using namespace mlir::moe;
 using namespace mlir::moe::driver;
 using moert::GpuArch;
 
-const GpuArch &driver::getArchFor(int capability) {
-  const GpuArch *best = moert::chooseGpuArch(capability);
+const GpuArch &driver::getArchFor(const moert::GpuFigures &gpu) {
+  const GpuArch *best = moert::chooseGpuArch(gpu);
   return best ? *best : moert::listGpuArchs().back();
 }
 
@@ -29,9 +29,8 @@ static const GpuArch *findGpu(const TargetRequest &request, Observer &observer,
   auto gpu = moert::openGpu(localRank);
   if (gpu.ok()) {
     target.device = std::move(*gpu);
-    return request.arch
-               ? request.arch
-               : &getArchFor(target.device->getInfo().computeCapability);
+    return request.arch ? request.arch
+                        : &getArchFor(target.device->getInfo().gpu);
   }
   if (request.device == DeviceChoice::Gpu) {
     target.gpuProblem = gpu.error().message;
@@ -42,6 +41,23 @@ static const GpuArch *findGpu(const TargetRequest &request, Observer &observer,
   return nullptr;
 }
 
+/// A GPU that has no row is taken to be like the usual one of its kind, but for
+/// what is known of it.
+static void describeGpu(const moert::GpuFigures &gpu,
+                        const moert::GpuDevice *row,
+                        MoeSelectScheduleOptions &options) {
+  options.processors = gpu.processors;
+  row = row ? row : moert::identifyGpu(gpu);
+  if (row) {
+    options.device = row->name;
+    return;
+  }
+  options.device = getArchFor(gpu).referenceDevice;
+  options.mhz = gpu.mhz;
+  options.memoryGbps = gpu.memoryGbps;
+  options.l2Bytes = gpu.l2Bytes;
+}
+
 moert::Result<Target> driver::chooseTarget(const TargetRequest &request,
                                            Observer &observer, int localRank) {
   Target target;
@@ -50,11 +66,12 @@ moert::Result<Target> driver::chooseTarget(const TargetRequest &request,
   compile.schedule.compression = request.compression;
   compile.isPortable = request.use == CodeUse::Export;
   if (const GpuArch *arch = findGpu(request, observer, localRank, target)) {
-    int64_t usual = target.device ? target.device->getInfo().processors
-                                  : arch->getReferenceDevice().processors;
+    moert::GpuFigures gpu =
+        target.device ? target.device->getInfo().gpu : request.gpu;
+    if (gpu.capability == 0)
+      gpu.capability = arch->capability;
     compile.schedule.target = arch->label;
-    compile.schedule.processors =
-        request.multiprocessors ? request.multiprocessors : usual;
+    describeGpu(gpu, target.device ? nullptr : request.model, compile.schedule);
     compile.forGpu = !request.emulate;
   } else {
     MOE_TRY(targetCpu(compile, request.instructions));

@@ -104,7 +104,7 @@ public:
   }
 
 private:
-  DeviceInfo info{"CPU", getNumWorkers(), 0};
+  DeviceInfo info{"CPU", getNumWorkers()};
 };
 
 } // namespace

@@ -58,10 +58,15 @@ static LogicalResult lowerKernels(ModuleOp module) {
     if (!backend)
       return matmul.emitOpError(
           "must be expanded first; run moe-expand-matmul");
-    if (!backend->runsOn(target))
+    if (!backend->runsOn(target, matmul.getGemmTypes()))
       return matmul.emitOpError("cannot use ")
              << matmul.getSchedule().getUnit() << " on "
              << StringRef(target.getArch()->name);
+    if (int64_t bytes = findResources(kernel)->sharedBytes;
+        bytes > target.getArch()->maxSharedBytes)
+      return matmul.emitOpError("needs ")
+             << bytes << " bytes of shared memory, and "
+             << target.getArch()->maxSharedBytes << " fit";
     if (kernel.getEarlyRelease())
       return kernel.emitOpError(
           "expected early_release only without a GEMM on tensor cores");

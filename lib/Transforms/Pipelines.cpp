@@ -22,7 +22,7 @@ using namespace mlir::moe;
 void moe::buildKernelPipeline(OpPassManager &passes,
                               const MoeSelectScheduleOptions &options) {
   passes.addPass(createMoeFuse());
-  passes.addPass(createMoeQuantizeInputs());
+  passes.addPass(createMoeQuantizeInputs({options.target}));
   passes.addPass(createMoeSelectSchedule(options));
   passes.addPass(createMoePackWeights());
   passes.addPass(createConvertMoeToTile());

@@ -91,9 +91,25 @@ static void quantiseBeforeSending(SendOp send) {
   send.erase();
 }
 
+static void dropInputs(WeightOp weight) {
+  weight.removeInputsAttr();
+  if (ArrayAttr views = weight.getViewsAttr())
+    weight.setViewsAttr(ArrayAttr::get(
+        weight.getContext(), llvm::filter_to_vector(views, [](Attribute view) {
+          return !isInputScale(cast<ViewAttr>(view).getPlane());
+        })));
+}
+
 namespace {
 struct QuantizeInputs : moe::impl::MoeQuantizeInputsBase<QuantizeInputs> {
+  using Base::Base;
+
   void runOnOperation() override {
+    if (const moert::GpuArch *arch = moert::findGpuArch(target);
+        arch && arch->widensFp8())
+      for (WeightOp weight : getOperation().getOps<WeightOp>())
+        if (weight.asksForFp8())
+          dropInputs(weight);
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       if (failed(verifyLayerFunction(function)))
         return signalPassFailure();

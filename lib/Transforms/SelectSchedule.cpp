@@ -95,12 +95,18 @@ TargetAttr SelectSchedule::makeTarget() {
     return {};
   }
 
+  if (isCpu)
+    return TargetAttr::getChecked(report, &getContext(), arch, int64_t{1},
+                                  vectorBits.getValue(), *bestUnit, StringRef(),
+                                  int64_t{0}, int64_t{0}, int64_t{0});
+  const moert::GpuDevice *row = moert::findGpuDevice(device);
+  const moert::GpuDevice &usual = arch->getReferenceDevice();
   return TargetAttr::getChecked(
       report, &getContext(), arch,
-      isCpu        ? 1
-      : processors ? processors.getValue()
-                   : arch->getReferenceDevice().processors,
-      isCpu ? vectorBits.getValue() : 128, isCpu ? *bestUnit : CpuUnit::Simd);
+      processors ? processors.getValue() : (row ? *row : usual).processors,
+      int64_t{128}, CpuUnit::Simd,
+      row == &usual ? StringRef() : StringRef(device), mhz.getValue(),
+      memoryGbps.getValue(), l2Bytes.getValue());
 }
 
 /// The dispatcher of `send` if its function has at most `bound` tokens.
@@ -143,8 +149,8 @@ bool SelectSchedule::isWanted(int64_t below, int64_t bound) {
 LogicalResult SelectSchedule::run() {
   ModuleOp module = getOperation();
   func::FuncOp layer = findLayerFunction(module);
-  TargetAttr device = layer ? makeTarget() : nullptr;
-  if (!device)
+  TargetAttr chosen = layer ? makeTarget() : nullptr;
+  if (!chosen)
     return failure();
   for (Operation &op : layer.front())
     if (failed(verifyFused(&op)))
@@ -172,19 +178,19 @@ LogicalResult SelectSchedule::run() {
   Overrides overrides;
   if (failed(parseOverrides(force, layer, overrides)))
     return failure();
-  Scheduler scheduler(layer, device, overrides);
+  Scheduler scheduler(layer, chosen, overrides);
   if (batchInvariant && failed(scheduler.fixSummationOrder()))
     return failure();
 
   scheduler.chooseCompression(compression, limit);
 
-  module->setAttr(kTargetAttrName, device);
+  module->setAttr(kTargetAttrName, chosen);
   SymbolTable symbols(module);
   // A variant may take over a larger one's schedule. So that none depends on
   // which others are kept, all are scheduled.
   Operation *next = layer;
   FailureOr<SmallVector<int64_t>> listed =
-      listBounds(layer, limit, device, scheduler);
+      listBounds(layer, limit, chosen, scheduler);
   if (failed(listed))
     return failure();
   for (SmallVector<int64_t> &bounds = *listed; !bounds.empty();

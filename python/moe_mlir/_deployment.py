@@ -117,6 +117,10 @@ class Deployment:
             request["gpu"] = {
                 "capability": 10 * gpu.major + gpu.minor,
                 "multiprocessors": gpu.multi_processor_count,
+                "shared-bytes": gpu.shared_memory_per_multiprocessor,
+                "l2-bytes": gpu.L2_cache_size,
+                "mhz": gpu.clock_rate // 1000,
+                "memory-gbps": 2 * gpu.memory_clock_rate * gpu.memory_bus_width // 8_000_000,
             }
         return request
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 SWITCH = "MOE_MLIR_ENABLE"
 COMPRESSION = "MOE_MLIR_COMPRESSION"
-#: The GPUs whose tensor cores we use. On any other, an engine's own kernels are far faster.
-_CAPABILITIES = ((9, 0),)
+#: The oldest GPUs whose tensor cores we use. Before them, an engine's own kernels are far faster.
+_LEAST_CAPABILITY = (8, 0)
 _PACKED_CODECS = ("int4", "e2m1")
 
 
@@ -68,7 +68,7 @@ def check_support(
         raise Unsupported("moe_mlir runs only on CPUs and NVIDIA's GPUs")
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
-        if (major, minor) not in _CAPABILITIES:
+        if (major, minor) < _LEAST_CAPABILITY:
             raise Unsupported(
                 f"moe_mlir does not use the tensor cores of compute capability {major}.{minor}"
             )

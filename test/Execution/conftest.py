@@ -16,7 +16,15 @@ import pytest
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("harness", "processes", "sharded")
 
-from harness import BACKENDS, REFERENCE, ROOT, USUAL_BACKENDS, MoeRun, needs_gpu  # noqa: E402
+from harness import (  # noqa: E402
+    BACKENDS,
+    CAPABILITIES,
+    REFERENCE,
+    ROOT,
+    USUAL_BACKENDS,
+    MoeRun,
+    needs_gpu,
+)
 from processes import LONG_TIMEOUT, SECRET, Process  # noqa: E402
 
 
@@ -26,6 +34,11 @@ def pytest_addoption(parser):
         "--cases", type=Path, help="a folder of more cases, laid out like test/Fixtures"
     )
     parser.addoption("--random-layers", type=int, default=24, help="how many layers to draw")
+    parser.addoption(
+        "--gpu-target",
+        choices=CAPABILITIES,
+        help="for `cuda`, `simulated` and `emulated`, in place of the GPU's best and of sm_90a",
+    )
     parser.addoption(
         "--require-gpu", action="store_true", help="fail GPU tests that would be skipped"
     )
@@ -63,16 +76,28 @@ def idle_ptxas(tmp_path_factory):
 
 @functools.cache
 def compute_capability():
-    """The first GPU's major version, or None. Asks the driver, so moe-run cannot skip itself."""
+    """The first GPU's, or None. Asks the driver, so moe-run cannot skip itself."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    major, major_attribute = ctypes.c_int(), 75
-    failed = driver.cuInit(0) or driver.cuDeviceGetAttribute(
-        ctypes.byref(major), major_attribute, 0
+    major, minor, major_attribute = ctypes.c_int(), ctypes.c_int(), 75
+    failed = driver.cuInit(0) or any(
+        driver.cuDeviceGetAttribute(ctypes.byref(part), major_attribute + index, 0)
+        for index, part in enumerate((major, minor))
     )
-    return None if failed else major.value
+    return None if failed else 10 * major.value + minor.value
+
+
+def choose_target(config, is_on_gpu):
+    """As reports name it."""
+    if given := config.getoption("--gpu-target"):
+        return given
+    capability = compute_capability() if is_on_gpu else 90
+    if capability == 90:
+        return "sm_90a"
+    others = [name for name, own in CAPABILITIES.items() if own <= capability and own != 90]
+    return max(others, key=CAPABILITIES.get, default="gpu")
 
 
 def lack(config, reason):
@@ -82,14 +107,11 @@ def lack(config, reason):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and compute_capability() is None:
+    is_on_gpu = bool(item.get_closest_marker("gpu"))
+    if is_on_gpu and compute_capability() is None:
         lack(item.config, "no NVIDIA GPU")
-
-
-@pytest.fixture
-def hopper(pytestconfig):
-    if compute_capability() != 9:
-        lack(pytestconfig, "no Hopper GPU")
+    if item.get_closest_marker("hopper") and choose_target(item.config, is_on_gpu) != "sm_90a":
+        pytest.skip("only for the schedules of sm_90a")
 
 
 @pytest.fixture
@@ -116,31 +138,40 @@ def backend(request):
     return request.param
 
 
-def on_gpu(moe_run):
-    target = "sm_90a" if compute_capability() == 9 else "gpu"
-    return dataclasses.replace(moe_run, options=BACKENDS["cuda"], target=target)
+def on_gpu(moe_run, config):
+    options = ["--target", config.getoption("--gpu-target") or "cuda"]
+    return dataclasses.replace(moe_run, options=options, target=choose_target(config, True))
 
 
 @pytest.fixture
-def run(moe_run, backend, idle_ptxas):
-    """moe-run on each back end in turn."""
+def run(moe_run, backend, idle_ptxas, pytestconfig):
+    """moe-run on each back end in turn. `simulated-sm_80` and the like name their target."""
     if backend == "cuda":
-        return on_gpu(moe_run)
-    run = dataclasses.replace(moe_run, options=(BACKENDS | REFERENCE)[backend])
-    if backend == "cuda-plain":
-        if compute_capability() != 9:
-            pytest.skip("`cuda` runs the plain kernels on this GPU")
-        run.target = "gpu"
-    if backend.startswith("simulated"):
-        folder = run.binary.parents[1] / "simulator"
-        if not folder.is_dir():
-            pytest.skip("the simulator is not built")
-        path = f"{idle_ptxas}:{os.environ['PATH']}"
-        run.environment = {**os.environ, "LD_LIBRARY_PATH": str(folder), "PATH": path}
-        run.target = "sm_90a"
-        if backend == "simulated-plain":
-            run.environment["MOE_SIMULATOR_CAPABILITY"] = "75"
-            run.target = "gpu"
+        return on_gpu(moe_run, pytestconfig)
+    kind, _, target = backend.partition("-")
+    if target in CAPABILITIES:
+        run = dataclasses.replace(moe_run, options=["--target", target])
+    else:
+        run = dataclasses.replace(moe_run, options=(BACKENDS | REFERENCE)[backend])
+    if backend == "emulated":
+        run.options = ["--target", choose_target(pytestconfig, False), "--emulate"]
+    if kind not in ("cuda", "simulated"):
+        return run
+    run.target = "gpu" if target == "plain" else target or choose_target(pytestconfig, False)
+    if kind == "cuda":
+        # Their shared memory fits any GPU that has their instructions.
+        assert target in ("plain", "sm_86", "sm_89")
+        if compute_capability() < CAPABILITIES.get(target, 80):
+            pytest.skip(f"`cuda` runs the plain kernels on this GPU, or it cannot run {target}")
+        return run
+    folder = run.binary.parents[1] / "simulator"
+    if not folder.is_dir():
+        pytest.skip("the simulator is not built")
+    run.environment = os.environ | {
+        "LD_LIBRARY_PATH": str(folder),
+        "PATH": f"{idle_ptxas}:{os.environ['PATH']}",
+        "MOE_SIMULATOR_CAPABILITY": str(CAPABILITIES.get(run.target, 75)),
+    }
     return run
 
 
@@ -150,8 +181,8 @@ def cpu(moe_run):
 
 
 @pytest.fixture
-def cuda(moe_run):
-    return on_gpu(moe_run)
+def cuda(moe_run, pytestconfig):
+    return on_gpu(moe_run, pytestconfig)
 
 
 @pytest.fixture

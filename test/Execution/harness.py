@@ -34,6 +34,8 @@ BACKENDS = {
 # `simulated-plain` runs the same kernels as `emulated-plain`, further lowered. So the latter is
 # only for tests that need large batches, many multiprocessors or threads that race.
 USUAL_BACKENDS = [name for name in BACKENDS if name != "emulated-plain"]
+# The targets with tensor cores.
+CAPABILITIES = {"sm_80": 80, "sm_86": 86, "sm_89": 89, "sm_90a": 90, "sm_100": 100, "sm_120": 120}
 # For tests that name it as their back end.
 REFERENCE = {"reference": ["--target", "reference"]}
 

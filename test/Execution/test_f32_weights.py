@@ -14,8 +14,8 @@ ROUTER = "model.layers.0.mlp.gate.weight"
 SCHEDULES = [
     "",
     "tile_rows=8 tile_columns=64 tile_k=128 k_splits=3",
-    "tile_rows=32 tile_columns=128 ping_pong=1 tile_k=64",
-    "tile_rows=96 tile_columns=256 cluster_size=2 tile_k=64",
+    pytest.param("tile_rows=32 tile_columns=128 ping_pong=1 tile_k=64", marks=pytest.mark.hopper),
+    pytest.param("tile_rows=96 tile_columns=256 cluster_size=2 tile_k=64", marks=pytest.mark.hopper),
 ]
 
 
@@ -39,10 +39,8 @@ def compute_logits(run, folder, router, tokens, schedule=""):
 
 @pytest.mark.parametrize("backend", ["emulated", "simulated", "cuda"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_logits_have_the_accuracy_of_f32(request, run, backend, tmp_path, schedule):
+def test_logits_have_the_accuracy_of_f32(run, tmp_path, schedule):
     """Two terms of bf16 would be wrong by 1e-5, and one by 2e-3."""
-    if backend == "cuda":
-        request.getfixturevalue("hopper")
     random = np.random.default_rng(0)
     router = random.standard_normal((SHAPE.experts, SHAPE.hidden), np.float32)
     tokens = rounded(random.standard_normal((53, SHAPE.hidden)), "bf16")

@@ -14,9 +14,8 @@ ON_HOPPER = ["simulated", "cuda"]
 
 @pytest.mark.parametrize("backend", ON_HOPPER, indirect=True)
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_forced_schedules(request, run, backend, tmp_path, name):
-    if backend == "cuda":
-        request.getfixturevalue("hopper")
+@pytest.mark.hopper
+def test_forced_schedules(run, backend, tmp_path, name):
     # Neither width is a whole number of stages, groups or tiles, and the pipelines wrap.
     config = Shape(416, 288, 2, 1).write_config(tmp_path, quantization_config=SCHEMES[name])
     options = [f"--schedule={schedule}" for schedule in SCHEDULES[name]]

@@ -96,7 +96,7 @@ def test_chosen_schedules(sanitize, tmp_path, dtype):
 
 
 @both_tools
-@pytest.mark.usefixtures("hopper")
+@pytest.mark.hopper
 @pytest.mark.parametrize("compression", ["always", "never"])
 def test_forced_schedules(sanitize, tmp_path, compression):
     options = [f"--compression={compression}", *(f"--schedule={fields}" for fields in SCHEDULES)]

@@ -149,9 +149,8 @@ def test_machine_code_uses_tensor_cores(assemble, cuda_tool):
         *(("emulated", SCHEDULES[index]) for index in (0, 2, 9, 14)),
     ],
 )
-def test_forced_schedule_is_correct(request, run, backend, tmp_path, schedule):
-    if backend == "cuda":
-        request.getfixturevalue("hopper")
+@pytest.mark.hopper
+def test_forced_schedule_is_correct(run, backend, tmp_path, schedule):
     # Neither width is a whole number of stages or of tiles, and the ring wraps within a tile.
     config = Shape(584, 328, 3, 2).write_config(tmp_path)
     # An expert gets two thirds of the tokens: over two tiles of rows, or over one of the largest.

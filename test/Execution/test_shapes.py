@@ -137,7 +137,6 @@ def test_many_groups_with_a_shared_expert(run, backend, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.grid
-@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("name", GRID)
 def test_grid(cuda, tmp_path, name):
     report = cuda.check(GRID[name].write_config(tmp_path), GRID_TOKENS)

@@ -238,7 +238,7 @@ def test_other_calls_go_to_triton(run, call, reason):
 
 REFUSALS = {
     "its experts take LoRA adapters": {"has_lora": True},
-    "the tensor cores of compute capability 8.0": {"capability": (8, 0)},
+    "the tensor cores of compute capability 7.5": {"capability": (7, 5)},
     "the runner deep_gemm": {"server": {"moe_runner_backend": "deep_gemm"}},
     "--enable-nvidia-megakernel": {"server": {"enable_nvidia_megakernel": True}},
     "the dispatcher deepep": {"dispatcher": "deepep"},

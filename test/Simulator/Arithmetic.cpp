@@ -131,13 +131,16 @@ static bool moveParts(Block &, Thread &thread, const Instruction &i) {
   return true;
 }
 
+/// Of each half of a result that is a pair.
+static unsigned getPartBits(const Instruction &i) { return i.types[0].bits; }
+
 template <typename Operation>
 static bool compute(Block &, Thread &thread, const Instruction &i) {
   Type type = i.types.back();
   uint64_t result = Operation::apply({thread, i, type});
   if (type.isPair)
-    result = (result & 0xffff) | Operation::apply({thread, i, type, type.bits})
-                                     << 16;
+    result = extend(result, {Type::Unsigned, getPartBits(i)}) |
+             Operation::apply({thread, i, type, type.bits}) << getPartBits(i);
   thread.write(i[0], result);
   return true;
 }

@@ -65,16 +65,36 @@ static bool copyChunk(Block &block, Thread &thread, const Instruction &i) {
   if (size != kChunkBytes && i.has("cg"))
     block.fail("cp.async.cg copies 16 bytes");
   std::byte *to = block.shared(thread.read32(i[0]), size);
-  const std::byte *from = block.global(thread.read(i[1]), size);
   size_t bytes = i.groups.size() > 3 ? thread.read32(i[3]) : size;
+  if (thread.read(i[1]) % size != 0 || bytes > size ||
+      (bytes > 0 && !isAllocated(thread.read(i[1]), bytes)))
+    block.fail("bad global address " + std::to_string(thread.read(i[1])));
+  const std::byte *from = bytes ? block.global(thread.read(i[1]), 1) : to;
   // From now on the old contents are gone.
   std::memset(to, 0xff, size);
   ++thread.copiesInFlight;
-  block.copies.emplace_back([=, &thread] {
+  auto land = [=, &thread] {
     std::memset(to, 0, size);
-    std::memcpy(to, from, bytes);
+    std::memmove(to, from, bytes);
     --thread.copiesInFlight;
-  });
+  };
+  if (block.launch.kernel->commitsCopies)
+    thread.copyGroups.back().emplace_back(land);
+  else
+    block.copies.emplace_back(land);
+  return true;
+}
+
+static bool commitCopies(Block &, Thread &thread, const Instruction &) {
+  thread.copyGroups.emplace_back();
+  return true;
+}
+
+static bool waitForGroups(Block &, Thread &thread, const Instruction &i) {
+  for (; thread.copyGroups.size() > 1 + thread.read(i[0]);
+       thread.copyGroups.pop_front())
+    for (const std::function<void()> &land : thread.copyGroups.front())
+      land();
   return true;
 }
 
@@ -294,6 +314,8 @@ Handler simulator::findAsynchronous(const Instruction &i) {
       {"cp.async.cg.shared.global", copyChunk},
       {"cp.async.mbarrier.arrive.noinc", arriveAfterCopies},
       {"cp.async.wait_all", waitForCopies},
+      {"cp.async.commit_group", commitCopies},
+      {"cp.async.wait_group", waitForGroups},
       {"cp.async.bulk.tensor.3d.shared::cluster.global", copyBox},
       {"cp.async.bulk.tensor.4d.shared::cluster.global", copyBox},
       {"cp.async.bulk.tensor.5d.shared::cluster.global", copyBox},

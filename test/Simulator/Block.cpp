@@ -145,6 +145,9 @@ void simulator::runCluster(const Launch &launch, unsigned first) {
 void Block::checkFinished() const {
   if (isRunning())
     fail("deadlock");
+  for (const Thread &thread : threads)
+    if (thread.copiesInFlight > 0)
+      fail("copies that nobody waited for");
   for (const std::vector<Thread *> &waiting : meetings)
     if (!waiting.empty())
       fail("an arrival that nobody waited for");
@@ -193,7 +196,8 @@ static bool sleepUntilSignal(Block &block, Thread &thread,
 static bool controlGrids(Block &block, Thread &thread, const Instruction &i) {
   if (i.has("wait"))
     thread.waitedForPreviousKernel = true;
-  else if (!thread.waitedForPreviousKernel && !block.mbarriers.empty())
+  else if (!thread.waitedForPreviousKernel &&
+           (!block.mbarriers.empty() || block.launch.kernel->commitsCopies))
     block.fail("a GEMM releases the next kernel before it waits");
   return true;
 }

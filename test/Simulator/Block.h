@@ -1,9 +1,9 @@
 //===- Block.h - One thread block, running ----------------------*- C++ -*-===//
 //
 // Each thread runs until it must wait. Copies land only when no thread can go
-// on, and a wgmma reads its operands only when it is waited for. That is the
-// latest that the PTX manual allows, so a missing wait gives a wrong result.
-// Registers and shared memory start as NaN.
+// on or when their group is waited for, and a wgmma reads its operands only
+// when it is waited for. That is the latest that the PTX manual allows, so a
+// missing wait gives a wrong result. Registers and shared memory start as NaN.
 //
 //===----------------------------------------------------------------------===//
 
@@ -54,6 +54,9 @@ struct Thread {
   bool waitedForPreviousKernel = false;
   std::vector<uint64_t> registers;
   unsigned copiesInFlight = 0;
+  /// In a kernel that commits groups of cp.async, the copies that have not
+  /// landed. The last group is still open.
+  std::deque<std::vector<std::function<void()>>> copyGroups{1};
   /// The block's `signals` when the thread last woke.
   size_t signalsSeen = 0;
   /// Groups of wgmma; the last is still open.

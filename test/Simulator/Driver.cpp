@@ -56,14 +56,27 @@ const char *simulator::getPeerAccess() {
   return std::getenv("MOE_SIMULATOR_PEER_ACCESS");
 }
 
-/// `MOE_SIMULATOR_CAPABILITY`: 90 for a Hopper GPU, or 75 for a Turing one.
-static int getCapability() {
+namespace {
+struct Model {
+  int capability;
+  /// The most shared memory of a block.
+  int kibibytes;
+};
+} // namespace
+
+/// That of `MOE_SIMULATOR_CAPABILITY`, by default a Hopper. 13.0 stands for any
+/// GPU of the future.
+static Model getModel() {
+  constexpr Model kModels[] = {{75, 64},  {80, 163},  {86, 99},  {89, 99},
+                               {90, 227}, {100, 227}, {120, 99}, {130, 99}};
   const char *given = std::getenv("MOE_SIMULATOR_CAPABILITY");
-  std::string capability = given ? given : "90";
-  if (capability != "90" && capability != "75")
-    fault("expected MOE_SIMULATOR_CAPABILITY to be 90 or 75");
-  return std::stoi(capability);
+  for (Model model : kModels)
+    if (std::to_string(model.capability) == (given ? given : "90"))
+      return model;
+  fault("unknown MOE_SIMULATOR_CAPABILITY");
 }
+
+static int getCapability() { return getModel().capability; }
 
 static bool reaches(int process) {
   std::string_view access = getPeerAccess() ? getPeerAccess() : "all";
@@ -182,11 +195,21 @@ int cuDeviceGetName(char *name, int size, int) {
 
 /// So few multiprocessors make each block loop over several items.
 int cuDeviceGetAttribute(int *value, int attribute, int) {
-  if (attribute == moert::cuda::CapabilityMajor)
-    return answer(value, getCapability() / 10);
-  if (attribute == moert::cuda::CapabilityMinor)
-    return answer(value, getCapability() % 10);
-  return answer(value, attribute == moert::cuda::Multiprocessors ? 3 : 0);
+  using namespace moert::cuda;
+  auto [capability, kibibytes] = getModel();
+  // The others keep their rates to themselves, and so get those of the table.
+  int tellsRates = capability == 130;
+  std::map<int, int> values{
+      {CapabilityMajor, capability / 10},
+      {CapabilityMinor, capability % 10},
+      {Multiprocessors, 3},
+      {SharedBytesOfBlock, kibibytes * 1024},
+      {SharedBytesOfProcessor, (kibibytes + (capability >= 80)) * 1024},
+      {ClockKilohertz, tellsRates * 2'000'000},
+      {MemoryClockKilohertz, tellsRates * 1'000'000},
+      {MemoryBusBits, tellsRates * 256},
+      {L2Bytes, tellsRates << 22}};
+  return answer(value, values[attribute]);
 }
 
 int cuStreamDestroy_v2(Handle handle) {
@@ -279,7 +302,8 @@ int cuModuleLoadData(Handle *module, const void *image) {
   const auto *text = static_cast<const char *>(image);
   if (std::strncmp(text, "\177ELF", 4) == 0)
     return kInvalidImage;
-  if (findCapability(text) > getCapability())
+  if (findCapability(text) > getCapability() ||
+      (findCapability(text) < getCapability() && isForOneCapability(text)))
     return kNoBinaryForGpu;
   return answer<Handle>(module, new Program(parse(text)));
 }
@@ -300,8 +324,7 @@ int cuFuncSetAttribute(Handle function, int attribute, int value) {
   if (attribute != kMaxDynamicSharedBytes)
     return kSuccess;
   static_cast<Kernel *>(function)->maxSharedBytes = value;
-  int kibibytes = getCapability() == 90 ? 227 : 64;
-  return value <= kibibytes * 1024 ? kSuccess : kInvalidValue;
+  return value <= getModel().kibibytes * 1024 ? kSuccess : kInvalidValue;
 }
 
 int cuLaunchKernelEx(const LaunchConfig *config, Handle function,

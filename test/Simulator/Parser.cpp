@@ -187,6 +187,7 @@ void KernelParser::parseStatement(string text) {
       instruction.handler = find(instruction);
   if (!instruction.handler)
     fault("unknown instruction " + instruction.text);
+  kernel.commitsCopies |= word == "cp.async.commit_group";
   kernel.code.push_back(std::move(instruction));
 }
 
@@ -206,6 +207,11 @@ int simulator::findCapability(std::string_view ptx) {
   if (at == kNowhere)
     fault("PTX without a target");
   return std::stoi(string(ptx.substr(at + kDirective.size(), 3)));
+}
+
+bool simulator::isForOneCapability(std::string_view ptx) {
+  return ptx.find(".target sm_" + std::to_string(findCapability(ptx)) + "a") !=
+         kNowhere;
 }
 
 Program simulator::parse(const string &ptx) {

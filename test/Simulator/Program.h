@@ -100,6 +100,7 @@ struct Kernel {
   size_t parameterBytes = 0;
   unsigned maxThreads = 1024;
   unsigned clusterSize = 1;
+  bool commitsCopies = false;
   unsigned maxSharedBytes = 48 * 1024;
   uint32_t numRegisters = kNumFixed;
   std::vector<Instruction> code;
@@ -112,6 +113,8 @@ Program parse(const std::string &ptx);
 
 /// The compute capability that `.target` asks for: 90 for `sm_90a`.
 int findCapability(std::string_view ptx);
+/// Whether later GPUs cannot run it, as with `sm_90a`.
+bool isForOneCapability(std::string_view ptx);
 
 /// Each returns null for an instruction that is not of its kind.
 Handler findArithmetic(const Instruction &instruction);

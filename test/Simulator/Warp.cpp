@@ -73,50 +73,75 @@ static void storeMatrices(Block &block, Thread *lanes, const Instruction &i) {
 
 static void loadMatrices(Block &block, Thread *lanes, const Instruction &i) {
   bool transposes = i.has("trans");
-  uint32_t addresses[kWarpSize];
-  for (unsigned lane = 0; lane < kWarpSize; ++lane)
-    addresses[lane] = lanes[lane].read32(i[1]);
-  for (size_t matrix = 0; matrix < i.groups[0].size(); ++matrix) {
-    for (size_t lane = 0; lane < kWarpSize; ++lane) {
-      uint32_t pair = 0;
-      for (size_t element = 2 * lane; element < 2 * lane + 2; ++element) {
-        size_t row = transposes ? element % 8 : element / 8;
-        size_t column = transposes ? element / 8 : element % 8;
-        uint16_t value = 0;
-        std::memcpy(&value,
-                    block.shared(addresses[8 * matrix + row], 16) + 2 * column,
-                    sizeof(value));
-        pair |= uint32_t{value} << element % 2 * 16;
-      }
-      lanes[lane].write(i.groups[0][matrix], pair);
-    }
+  size_t count = i.groups[0].size();
+  // A register may be both an address and a result.
+  uint16_t matrices[4][8][8];
+  for (size_t lane = 0; lane < 8 * count; ++lane)
+    std::memcpy(matrices[lane / 8][lane % 8],
+                block.shared(lanes[lane].read32(i[1]), 16), 16);
+  for (size_t matrix = 0; matrix < count; ++matrix) {
+    auto at = [&](size_t row, size_t column) -> uint32_t {
+      return transposes ? matrices[matrix][column][row]
+                        : matrices[matrix][row][column];
+    };
+    for (size_t lane = 0; lane < kWarpSize; ++lane)
+      lanes[lane].write(i.groups[0][matrix], at(lane / 4, lane % 4 * 2) |
+                                                 at(lane / 4, lane % 4 * 2 + 1)
+                                                     << 16);
   }
 }
 
-/// m16n8k16. Lane 4 g + c has the depths 2 c + {0, 1, 8, 9} of the rows g and
-/// g + 8 of A, and of the column g of B.
+static void transposeMatrix(Block &, Thread *lanes, const Instruction &i) {
+  uint32_t matrix[8][8];
+  for (size_t element = 0; element < 64; ++element)
+    matrix[element % 8][element / 8] =
+        lanes[element / 2].read32(i[1]) >> (element % 2 * 16) & 0xffff;
+  for (size_t lane = 0; lane < kWarpSize; ++lane)
+    lanes[lane].write(i[0], matrix[lane / 4][lane % 4 * 2] |
+                                matrix[lane / 4][lane % 4 * 2 + 1] << 16);
+}
+
+/// m16n8, with 32 bytes of K. Lane 4 g + c has the words c and c + 4 of the
+/// rows g and g + 8 of A, and of the column g of B.
+template <size_t Bits>
 static void multiplyMatrices(Block &, Thread *lanes, const Instruction &i) {
-  auto read = [&](size_t side, size_t index, size_t k, size_t reg) {
-    return toFloat(lanes[index * 4 + k / 2 % 4].read32(i.groups[side][reg]) >>
-                       (k % 2 * 16),
-                   i.types[side]);
-  };
-  float a[16][16];
-  float b[8][16];
-  for (size_t g = 0; g < 8; ++g) {
-    for (size_t k = 0; k < 16; ++k) {
-      a[g][k] = read(1, g, k, k / 8 * 2);
-      a[g + 8][k] = read(1, g, k, k / 8 * 2 + 1);
-      b[g][k] = read(2, g, k, k / 8);
+  constexpr size_t kPerWord = 32 / Bits;
+  constexpr size_t kDepth = 8 * kPerWord;
+  float a[16][kDepth];
+  float b[kDepth][8];
+  for (size_t lane = 0; lane < kWarpSize; ++lane) {
+    auto read = [&](size_t side, size_t reg, size_t e) {
+      return toFloat(lanes[lane].read32(i.groups[side][reg]) >> (e * Bits),
+                     {i.types[side].kind, Bits});
+    };
+    for (size_t half = 0; half < 2; ++half) {
+      for (size_t e = 0; e < kPerWord; ++e) {
+        size_t k = (lane % 4 + 4 * half) * kPerWord + e;
+        a[lane / 4][k] = read(1, 2 * half, e);
+        a[lane / 4 + 8][k] = read(1, 2 * half + 1, e);
+        b[k][lane / 4] = read(2, half, e);
+      }
     }
   }
-  for (size_t lane = 0; lane < kWarpSize; ++lane) {
-    for (size_t at = 0; at < 4; ++at) {
-      float sum = toFloat(lanes[lane].read(i.groups[3][at]), i.types[0]);
-      for (size_t k = 0; k < 16; ++k)
-        sum += a[lane / 4 + at / 2 * 8][k] * b[lane % 4 * 2 + at % 2][k];
-      lanes[lane].write(i.groups[0][at], fromFloat(sum, i.types[0]));
-    }
+  bool isInteger = i.types[0].kind == Type::Signed;
+  for (size_t row = 0; row < 16; ++row) {
+    auto getLane = [&](size_t column) -> Thread & {
+      return lanes[row % 8 * 4 + column / 2];
+    };
+    auto readAddend = [&](size_t column) {
+      return getLane(column).read(i.groups[3][row / 8 * 2 + column % 2]);
+    };
+    float sums[8] = {};
+    for (size_t column = 0; column < 8 && !isInteger; ++column)
+      sums[column] = toFloat(readAddend(column), kF32);
+    for (size_t k = 0; k < kDepth; ++k)
+      for (size_t column = 0; column < 8; ++column)
+        sums[column] += a[row][k] * b[k][column];
+    for (size_t column = 0; column < 8; ++column)
+      getLane(column).write(i.groups[0][row / 8 * 2 + column % 2],
+                            isInteger ? readAddend(column) +
+                                            static_cast<int64_t>(sums[column])
+                                      : fromFloat(sums[column], kF32));
   }
 }
 
@@ -133,8 +158,12 @@ Handler simulator::findWarpOperation(const Instruction &i) {
     return together<shuffle>;
   if (i.parts[0] == "redux" && (i.has("add") || i.has("min") || i.has("max")))
     return together<reduce>;
-  if (i.parts[0] == "mma" && i.has("m16n8k16"))
-    return together<multiplyMatrices>;
+  if (i.parts[0] == "mma" && i.has("m16n8k16") && i.types[1].bits == 16)
+    return together<multiplyMatrices<16>>;
+  if (i.parts[0] == "mma" && i.has("m16n8k32") && i.types[1].bits == 8)
+    return together<multiplyMatrices<8>>;
+  if (i.parts[0] == "movmatrix")
+    return together<transposeMatrix>;
   if (i.parts[0] == "ldmatrix")
     return together<loadMatrices>;
   return i.parts[0] == "stmatrix" ? together<storeMatrices> : nullptr;

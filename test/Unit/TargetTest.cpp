@@ -12,7 +12,7 @@ using namespace moert;
 using Sizes = std::vector<int64_t>;
 
 static std::string_view nameFor(int capability) {
-  const GpuArch *arch = chooseGpuArch(capability);
+  const GpuArch *arch = chooseGpuArch({capability});
   return arch ? arch->name : "none";
 }
 
@@ -39,7 +39,7 @@ TEST(GpuSpec, RowsReferToRows) {
   for (const GpuArch &arch : listGpuArchs()) {
     EXPECT_NE(findGpuDevice(arch.referenceDevice), nullptr) << arch.name;
     // No earlier row hides it.
-    EXPECT_EQ(chooseGpuArch(arch.capability), &arch) << arch.name;
+    EXPECT_EQ(chooseGpuArch({arch.capability}), &arch) << arch.name;
   }
   for (const GpuDevice &device : listGpuDevices())
     EXPECT_NE(findGpuArch(device.arch), nullptr) << device.name;

@@ -108,7 +108,7 @@ static Status checkBalancing(const Options &o) {
 }
 
 static Status checkEmitting(const Options &o) {
-  if (o.target.multiprocessors &&
+  if (o.target.gpu.processors &&
       (!o.target.arch || o.getMode() != Mode::EmitCode))
     return fail("--multiprocessors needs --target ", moert::describeGpuArchs(),
                 ", and --emit tile, nvvm, ptx or module");

@@ -50,7 +50,6 @@ struct Flags {
   using Choice = cl::opt<T, /*ExternalStorage=*/false, ChoiceParser<T>>;
 
   std::vector<TargetChoice> targets;
-  std::string multiprocessorsHelp;
   std::string machineNames;
 
   Text model{cl::Positional, cl::Required,
@@ -115,7 +114,9 @@ struct Flags {
   Text instructions{"instructions",
                     cl::value_desc("avx2|avx512|avx512-bf16|amx"),
                     cl::desc("The newest that --target cpu may use")};
-  Opt<int64_t> multiprocessors{"multiprocessors", cl::value_desc("N")};
+  Opt<int64_t> multiprocessors{
+      "multiprocessors", cl::value_desc("N"),
+      cl::desc("With --emit: those of the GPU to compile for")};
   Opt<int64_t> maxTokens{"max-tokens", cl::value_desc("N"),
                          cl::desc("Compile for every token count up to this")};
   Opt<bool> batchInvariant{"batch-invariant",
@@ -155,7 +156,8 @@ struct Flags {
                        cl::desc("Use only what a CUDA graph can capture")};
   Opt<bool> noPeerMemory{
       "no-peer-memory", cl::desc("Use NCCL for low-latency within a node too")};
-  Text machine{"machine", cl::desc("What the sharding is planned for")};
+  Text machine{"machine",
+               cl::desc("What to plan for, and to compile for without a GPU")};
   Opt<int64_t> ranksPerNode{"ranks-per-node", cl::value_desc("N"),
                             cl::desc("In place of the machine's")};
   Opt<int64_t> residentLayers{

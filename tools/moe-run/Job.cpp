@@ -186,7 +186,7 @@ Result<moe::CompiledLayer> Job::compile(const std::string &schedule) {
 
   const moert::Manifest &manifest = compiled.module.manifest;
   if (report.runs.empty() && ranks.leads())
-    noteCompilation(manifest, compiled, console);
+    noteCompilation(model, manifest, compiled, console);
   report.target = manifest.getTargetLabel();
   report.weightBytes = moert::getWeightBytes(manifest.weights);
   report.workspaceBytes =

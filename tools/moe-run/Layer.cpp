@@ -100,6 +100,10 @@ Result<driver::Target> moerun::findTarget(const Options &options,
     request.device = DeviceChoice::Gpu;
   Console console;
   MOE_ASSIGN(driver::Target target, chooseTarget(request, console, localRank));
+  if (const auto *arch = moert::findGpuArch(target.compile.schedule.target);
+      arch && arch->widensFp8() && options.import.fp8Activations)
+    return fail("--fp8-activations needs tensor cores that take fp8, which ",
+                arch->name, " lacks");
   const std::string &problem = target.gpuProblem;
   std::string usual(moert::getDefaultGpuArch().name);
   if (problem.empty() || options.target.device == DeviceChoice::Auto)

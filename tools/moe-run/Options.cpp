@@ -22,12 +22,6 @@ Flags::Flags() {
     target.getParser().addLiteralOption(choice.name, &choice, choice.help);
   target.setInitialValue(targets.data());
 
-  const moert::GpuDevice &usual =
-      moert::getDefaultGpuArch().getReferenceDevice();
-  multiprocessorsHelp =
-      "With --emit: those of the GPU to compile for (default: " +
-      std::to_string(usual.processors) + ")";
-  multiprocessors.setDescription(multiprocessorsHelp);
   for (const moert::GpuDevice &device : moert::listGpuDevices())
     machineNames.append(device.name) += '|';
   machine.setValueStr(machineNames += "file");
@@ -62,7 +56,8 @@ static void readTarget(const Flags &flags, Options &o) {
     t.use = o.emit == Level::Module ? driver::CodeUse::Export
                                     : driver::CodeUse::Inspect;
   t.emulate = flags.emulate;
-  t.multiprocessors = flags.multiprocessors;
+  t.gpu.processors = flags.multiprocessors;
+  t.model = moert::findGpuDevice(flags.machine);
   t.instructions = flags.instructions;
   t.compression = flags.compression;
   t.cacheFolder = flags.cacheFolder.getNumOccurrences()

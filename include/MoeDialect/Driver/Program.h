@@ -63,7 +63,7 @@ Result<std::string> emit(const Model &model, Level level,
 
 /// Notes GEMMs that run without tensor cores, and failures of the assembler or
 /// the cache.
-void noteCompilation(const moert::Manifest &manifest,
+void noteCompilation(const Model &model, const moert::Manifest &manifest,
                      const CompileOutcome &outcome, Observer &observer);
 
 } // namespace mlir::moe::driver

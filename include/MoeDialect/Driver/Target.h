@@ -30,8 +30,11 @@ struct TargetRequest {
   const moert::GpuArch *arch = nullptr;
   /// Whether the CPU runs the schedules of `arch`.
   bool emulate = false;
-  /// 0 for those of the opened GPU, or else of the reference device.
-  int64_t multiprocessors = 0;
+  /// What is known of a GPU that is not opened. Its capability is by default
+  /// that of `arch`.
+  moert::GpuFigures gpu;
+  /// The row of such a GPU, if it is not to follow from those figures.
+  const moert::GpuDevice *model = nullptr;
   /// The newest that a CPU may use; empty for all that it has.
   std::string instructions;
   /// As in moe-select-schedule.
@@ -50,9 +53,9 @@ struct Target {
   CompileOptions compile;
 };
 
-/// The best for a GPU of this compute capability. One that is too old for all
-/// gets the least demanding, which the runtime refuses with the GPU's name.
-const moert::GpuArch &getArchFor(int capability);
+/// The best for a GPU. One that is too old for all gets the least demanding,
+/// which the runtime refuses with the GPU's name.
+const moert::GpuArch &getArchFor(const moert::GpuFigures &gpu);
 
 /// Whether the kernels will run on a GPU. Opens none.
 bool runsOnGpu(const TargetRequest &request);

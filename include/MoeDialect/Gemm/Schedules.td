@@ -80,6 +80,28 @@ def Gemm_SimtScheduleAttr : Gemm_Schedule<"Simt", "simt"> {
   }];
 }
 
+def Gemm_Sm80ScheduleAttr : Gemm_Schedule<"Sm80", "sm80"> {
+  let summary = "A persistent kernel on `mma.sync`, for any GPU from Ampere on";
+  let description = [{
+    The unit is `mma`.
+
+    | Field | Meaning |
+    |---|---|
+    | `tile_k` | The extent of K in one stage of the pipeline |
+    | `stages` | The stages of the pipeline |
+    | `warps` | Those of a block, which all copy and multiply: 4 or 8 |
+    | `warps_m` | At 2 the warps form two groups that share a tile's tokens out. At 1 each warp has all tokens, and columns of its own |
+    | `occupancy` | The blocks that share a multiprocessor |
+    | `dynamic_scheduler`, `discard` | As in `#gemm.sm90` |
+
+    ```mlir
+    func.func private @f() attributes {schedule =
+      #gemm.sm80<mma, tile_rows = 128, row_step = 8, tile_columns = 256,
+                 tile_k = 64, stages = 3, warps = 8, warps_m = 2>}
+    ```
+  }];
+}
+
 def Gemm_Sm90ScheduleAttr : Gemm_Schedule<"Sm90", "sm90"> {
   let summary = "A persistent, warp-specialised kernel on Hopper's tensor cores";
   let description = [{

@@ -176,12 +176,22 @@ def Moe_TargetAttr : Moe_Attr<"Target", "target"> {
     `processors` counts multiprocessors on a GPU. `vector_bits` is the width
     of a CPU's vector registers, and `unit` its best one for bf16: `simd`, `dot`
     or `amx`.
+
+    `device` names the GPU's row in the same table, if that is not the usual one
+    of `arch`. For a GPU that has no row, it names a like one, and `mhz`,
+    `memory_gbps` and `l2_bytes` give its own peaks.
   }];
   let parameters = (ins Moe_ArchParameter:$arch,
                         DefaultValuedParameter<"int64_t", "1">:$processors,
                         DefaultValuedParameter<"int64_t", "128">:$vector_bits,
-                        DefaultValuedEnumParameter<Moe_CpuUnit, "CpuUnit::Simd">:$unit);
+                        DefaultValuedEnumParameter<Moe_CpuUnit, "CpuUnit::Simd">:$unit,
+                        StringRefParameter<"", [{""}]>:$device,
+                        DefaultValuedParameter<"int64_t", "0">:$mhz,
+                        DefaultValuedParameter<"int64_t", "0">:$memory_gbps,
+                        DefaultValuedParameter<"int64_t", "0">:$l2_bytes);
   let extraClassDeclaration = [{
+    /// What the cost model knows of a GPU.
+    ::moert::GpuDevice describeGpu() const;
     bool isGpu() const { return getArch() != nullptr; }
     bool has(::moert::GpuFeature feature) const {
       return isGpu() && getArch()->has(feature);

@@ -108,6 +108,9 @@ def Moe_WeightOp : Moe_Op<"weight",
     bool isQuantisedLike(WeightOp other) {
       return getFormat() == other.getFormat() && getInputs() == other.getInputs();
     }
+    bool asksForFp8() {
+      return getInputs() && getInputsAttr().getCodes() == ::moert::Codec::E4M3;
+    }
     /// What its values and their scales take, without padding.
     double getBitsPerValue();
     /// Its `quantized` and `inputs` together; absent for floats.

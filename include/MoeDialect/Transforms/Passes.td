@@ -119,7 +119,14 @@ def MoeQuantizeInputs : Pass<"moe-quantize-inputs", "::mlir::ModuleOp"> {
     Expects fused ops. Puts a `moe.quantize` before each GEMM whose weights have
     `inputs`. GEMMs that quantise one value alike share it. Tokens that come
     from a `moe.send` are quantised before they are sent.
+
+    If the tensor cores of `target` take 16 bits but not fp8, weights lose their
+    `inputs` of `e4m3`, and meet activations that are not rounded.
   }];
+  let options = [
+    Option<"target", "target", "std::string", "\"cpu\"",
+           "As in moe-select-schedule">
+  ];
 }
 
 def MoeSelectSchedule : Pass<"moe-select-schedule", "::mlir::ModuleOp"> {
@@ -140,9 +147,17 @@ def MoeSelectSchedule : Pass<"moe-select-schedule", "::mlir::ModuleOp"> {
   }];
   let options = [
     Option<"target", "target", "std::string", "\"cpu\"",
-           "cpu, or a GPU target such as sm_90a or sm_75">,
+           "cpu, or a GPU target such as sm_90a or sm_80">,
     Option<"processors", "processors", "int64_t", "0",
-           "Multiprocessors of the GPU; by default those of the target's usual one">,
+           "Multiprocessors of the GPU; by default those of its device">,
+    Option<"device", "device", "std::string", "\"\"",
+           "The GPU's row in the table of targets; by default the target's usual one">,
+    Option<"mhz", "mhz", "int64_t", "0",
+           "The GPU's highest clock, if it is not that of its row">,
+    Option<"memoryGbps", "memory-gbps", "int64_t", "0",
+           "The same for the rate of its memory">,
+    Option<"l2Bytes", "l2-bytes", "int64_t", "0",
+           "The same for the size of its L2">,
     Option<"vectorBits", "vector-bits", "int64_t", "256",
            "Width of the CPU's vector registers">,
     Option<"unit", "unit", "std::string", "\"simd\"",

@@ -3,6 +3,7 @@
 #include "Codegen/Gemm/Backend.h"
 #include "Codegen/Cpu/Schedule.h"
 #include "Codegen/Simt/Schedule.h"
+#include "Codegen/Sm80/Schedule.h"
 #include "Codegen/Sm90/Schedule.h"
 
 using namespace mlir;
@@ -10,7 +11,8 @@ using namespace mlir::moe;
 
 ArrayRef<const GemmBackend *> moe::listGemmBackends() {
   static const GemmBackend *const kBackends[] = {
-      &sm90::getBackend(), &simt::getBackend(), &cpu::getBackend()};
+      &sm90::getBackend(), &sm80::getBackend(), &simt::getBackend(),
+      &cpu::getBackend()};
   return kBackends;
 }
 

@@ -5,6 +5,7 @@
 
 #include "Codegen/Builder/Outliner.h"
 #include "Codegen/Gemm/CostModel.h"
+#include "Codegen/Gemm/MmaTypes.h"
 #include "Codegen/Gemm/ScheduleFields.h"
 #include "Codegen/Gemm/Schedules.h"
 
@@ -64,6 +65,8 @@ struct BlockResources {
   int64_t sharedBytes;
   /// In one thread, for accumulators and dequantised weights.
   int64_t registers;
+  /// The blocks that share a multiprocessor.
+  int64_t occupancy = 1;
 };
 
 /// A back end with a persistent GPU kernel of its own. It emits the mainloop,
@@ -72,8 +75,19 @@ struct BlockResources {
 class TensorCoreBackend : public GemmBackend {
 public:
   const TensorCoreBackend *asTensorCoreBackend() const final { return this; }
+  bool supports(const GemmProblem &problem, TargetAttr target) const final {
+    MmaTypes types(problem.types);
+    return runsOn(target, types) &&
+           (problem.hasAlikeOperands() || types.hasTerms()) &&
+           types.findObstacle().empty();
+  }
+  moert::WeightLayout chooseLayout(GemmScheduleAttr, const OperandTypes &types,
+                                   TargetAttr) const final {
+    return MmaTypes(types).getLayout();
+  }
 
-  virtual bool runsOn(TargetAttr target) const = 0;
+  /// Whether it can load and multiply such operands on `target`.
+  virtual bool runsOn(TargetAttr target, const OperandTypes &types) const = 0;
   virtual BlockResources getResources(GemmScheduleAttr schedule,
                                       const OperandTypes &types) const = 0;
   /// Replaces `kernel`, whose `tile.matmul` has its schedule, with a launch.

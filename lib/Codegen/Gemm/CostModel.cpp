@@ -70,6 +70,33 @@ bool Workload::shouldPrefetchWeights() const {
          streamsWeights();
 }
 
+/// A single token's tiles are all alike.
+bool Workload::shouldClaimTiles(int64_t occupancy) const {
+  constexpr double kLeastWaves = 2.5;
+  return !problem.isDense && problem.numTokens > 1 &&
+         waves > kLeastWaves * real(occupancy);
+}
+
+/// Only the factor for act-order is fitted; the others follow from the numbers
+/// of instructions.
+double moe::getDecodingFactor(const MmaTypes &types) {
+  if (types.isTransposed())
+    return 0.3;
+  if (types.isCompressed)
+    return 0.7;
+  return types.format && types.format->isActOrder ? 5 : 1;
+}
+
+double moe::getEpilogueCycles(const Workload &work) {
+  /// With an activation or in f32, and else.
+  constexpr double kHeavyCycles = 35;
+  constexpr double kPlainCycles = 4.1;
+  constexpr double kQuantisationCycles = 6;
+  bool isHeavy = work.types.numProjections > 1 || work.problem.isDense;
+  return (isHeavy ? kHeavyCycles : kPlainCycles) +
+         (work.types.quantisesOutput ? kQuantisationCycles : 0);
+}
+
 /// That of the kernel that adds the parts of split-K.
 static double getSumTime(const Workload &work) {
   constexpr double kLaunchMicroseconds = 0.9;
@@ -100,8 +127,7 @@ static double getQuantiserTime(const Workload &work) {
 
 CostModel::CostModel(const GemmProblem &problem, TargetAttr target, Speed speed)
     : problem(problem), target(target),
-      device(target.isGpu() ? &target.getArch()->getReferenceDevice()
-                            : nullptr),
+      device(target.isGpu() ? target.describeGpu() : moert::GpuDevice{}),
       speed(speed),
       uniform(problem.numTokens, problem.numGroups, problem.topK, 0),
       skewed(problem.numTokens, problem.numGroups, problem.topK, 1.1) {}
@@ -119,7 +145,7 @@ double CostModel::getMemoryTime(const Workload &work) const {
       (reads * work.columns * work.weightBytes + inputRows * work.rowBytes) *
           real(problem.depth) +
       work.getOutputBytes();
-  return bytes / (device->sustainedMemoryGbps * 1e3 * speed.memory);
+  return bytes / (device.sustainedMemoryGbps * 1e3 * speed.memory);
 }
 
 double CostModel::getTime(const Workload &work, const BlockCost &block) const {
@@ -128,7 +154,7 @@ double CostModel::getTime(const Workload &work, const BlockCost &block) const {
   /// entry in the work list.
   constexpr double kEarlyTileMicroseconds = 0.3;
   constexpr double kEarlyTiles = 7;
-  double busy = block.cycles / (device->sustainedMhz * speed.arithmetic);
+  double busy = block.cycles / (device.sustainedMhz * speed.arithmetic);
   double memory = getMemoryTime(work);
   double time = overlap({busy, memory}) + kBusyShare * busy + getSumTime(work) +
                 getQuantiserTime(work);
@@ -143,8 +169,10 @@ double CostModel::getTime(const Workload &work, const BlockCost &block) const {
   constexpr double kHeadStartMicroseconds = 1.2;
   constexpr double kConsumerMicroseconds = 0.15;
   if (problem.numTokens == 1 && problem.gathers)
-    time += kConsumerMicroseconds * real(block.consumers) -
-            (work.waves < 1 ? kHeadStartMicroseconds : 0);
+    time +=
+        kConsumerMicroseconds * real(block.consumers) -
+        (work.waves < 1 && target.has(GpuFeature::Pdl) ? kHeadStartMicroseconds
+                                                       : 0);
   return time +
          kEarlyTileMicroseconds * std::min(std::ceil(work.waves), kEarlyTiles) +
          kTail * std::sqrt(memory / work.waves);
@@ -158,7 +186,7 @@ Workload CostModel::getWorkload(GroupSizes &sizes, const GemmTiling &tiling,
           types,
           sizes.tile(tiling, widths),
           real(target.getProcessors()),
-          real(device->l2Bytes)};
+          real(device.l2Bytes)};
 }
 
 Workload CostModel::getWorkload(const GemmTiling &tiling,

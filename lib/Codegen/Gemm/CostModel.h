@@ -11,6 +11,7 @@
 #define CODEGEN_GEMM_COSTMODEL_H
 
 #include "Codegen/Gemm/ExpectedTiles.h"
+#include "Codegen/Gemm/MmaTypes.h"
 #include "MoeDialect/Moe/Moe.h"
 
 #include <cmath>
@@ -39,6 +40,10 @@ struct GemmProblem {
     return own;
   }
 
+  /// The shared memory to leave for a single token's routing, which each block
+  /// repeats.
+  int64_t getRepeatedBytes() const { return numTokens == 1 ? 4096 : 0; }
+
   mutable FusedGemmOp op;
   OperandTypes types;
   /// N of one projection, and K.
@@ -55,7 +60,7 @@ struct GemmProblem {
   double bitsPerWeight;
 };
 
-/// A GPU's rates, as multiples of those of its target's reference device.
+/// A GPU's rates, as multiples of those of its target's device.
 struct Speed {
   double memory = 1;
   double arithmetic = 1;
@@ -91,13 +96,20 @@ struct Workload {
   bool shouldEvictWeights() const;
   /// Whether to fetch the first experts before anything has chosen them.
   bool shouldPrefetchWeights() const;
+  /// Whether the tile scheduler should be dynamic.
+  bool shouldClaimTiles(int64_t occupancy = 1) const;
 
 private:
   double getAllWeightBytes() const;
   bool streamsWeights() const;
 };
 
-/// A back end's estimate for its busiest block.
+/// What it takes to fill a register of weights, relative to dequantising them.
+double getDecodingFactor(const MmaTypes &types);
+/// What a warpgroup's epilogue takes for a row of 128 columns.
+double getEpilogueCycles(const Workload &work);
+
+/// A back end's estimate for its busiest multiprocessor.
 struct BlockCost {
   double cycles;
   /// The warpgroups that multiply.
@@ -112,6 +124,7 @@ public:
 
   const GemmProblem &getProblem() const { return problem; }
   TargetAttr getTarget() const { return target; }
+  const moert::GpuDevice &getDevice() const { return device; }
 
   /// These two are for a GPU. `widths` is as for `GroupSizes::tile`. The first
   /// is under uniform routing, and refers to `tiling`.
@@ -131,7 +144,8 @@ private:
 
   const GemmProblem &problem;
   TargetAttr target;
-  const moert::GpuDevice *device;
+  /// Empty for a CPU.
+  moert::GpuDevice device;
   Speed speed;
   GroupSizes uniform;
   GroupSizes skewed;

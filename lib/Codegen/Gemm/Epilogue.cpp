@@ -271,7 +271,7 @@ void Epilogue::emit(AccumulatorView &accumulators) {
   auto stores = llvm::to_vector(matmul.getOps<tile::StoreOp>());
   bool anyStaged =
       llvm::any_of(stores, [&](auto store) { return isStaged(store); });
-  // As many as fill the staging tile, which is sized for 128 columns.
+  // As many as fill the staging tile, which is sized for at least 128 columns.
   int64_t rowsAtOnce =
       anyStaged ? fragments.getStagedRows() * (numColumns < 128 ? 2 : 1) : 8;
   if (fragments.hasRowsAsA)

@@ -53,8 +53,9 @@ void GroupSizes::addGroups(int64_t numTokens, double chance, double count) {
 
 const ExpectedTiles &GroupSizes::tile(const GemmTiling &tiling,
                                       ArrayRef<int64_t> widths) {
-  auto [entry, isNew] =
-      known.try_emplace({tiling.tileRows, tiling.rowStep, tiling.clusterSize});
+  SmallVector<int64_t> key{tiling.tileRows, tiling.rowStep, tiling.clusterSize};
+  llvm::append_range(key, widths);
+  auto [entry, isNew] = known.try_emplace(key);
   ExpectedTiles &expected = entry->second;
   if (!isNew)
     return expected;

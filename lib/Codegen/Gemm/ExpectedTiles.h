@@ -25,15 +25,14 @@ public:
   /// are normal, with the standard deviation `skew`.
   GroupSizes(int64_t numTokens, int64_t numGroups, double topK, double skew);
 
-  /// A block pads its rows to the next of `widths`, if there are any. Those
-  /// must follow from the tiling's rows, step and cluster size.
+  /// A block pads its rows to the next of `widths`, if there are any.
   const ExpectedTiles &tile(const GemmTiling &tiling, ArrayRef<int64_t> widths);
 
 private:
   void addGroups(int64_t numTokens, double chance, double count);
 
   SmallVector<std::pair<int64_t, double>> groupsByRows;
-  std::map<std::array<int64_t, 3>, ExpectedTiles> known;
+  std::map<SmallVector<int64_t>, ExpectedTiles> known;
 };
 
 } // namespace mlir::moe

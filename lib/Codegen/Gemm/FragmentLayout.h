@@ -59,11 +59,11 @@ struct FragmentLayout {
   }
   /// The shared memory that the epilogue needs for each warpgroup.
   int64_t getStagingBytes(const OperandTypes &types) const {
-    // Room for the most columns that a warpgroup can have.
-    constexpr int64_t kStagedRowBytes = 2 * kPanelRows * 2;
+    // A lone panel's results are staged for twice the rows.
+    int64_t rowBytes = std::max<int64_t>(getNumPanels(), 2) * kPanelRows * 2;
     return types.quantisesOutput
                ? getWholeRows() * getWholeRowBytes(types) / numWarpgroups
-               : getStagedRows() * kStagedRowBytes;
+               : getStagedRows() * rowBytes;
   }
 };
 

@@ -14,17 +14,20 @@ GemmTile::GemmTile(GpuBuilder &b, tile::MatmulOp matmul, IRMapping mapped,
       ordinal(ordinal), b(b), values(std::move(mapped)) {
   firstRow = (*this)[matmul.getFirstRow()];
   numRows = (*this)[matmul.getNumRows()];
-  if (tiling.clusterSize == 2) {
-    Val half =
-        min(ceilDiv(numRows, 2 * tiling.rowStep) * tiling.rowStep, numRows);
-    Val isFirst = getBlockInCluster(b, tiling) == 0;
-    firstRow = select(isFirst, firstRow, firstRow + half);
-    numRows = select(isFirst, half, numRows - half);
-  }
+  if (tiling.clusterSize == 2)
+    keepHalf(getBlockInCluster(b, tiling) == 0);
   firstPanel =
       (*this)[matmul.getColumn()] / (kPanelRows / types.numProjections);
   beginK = (*this)[matmul.getSplit()] * matmul.getSplitDepth();
   endK = min(beginK + matmul.getSplitDepth(), matmul.getDepth());
+}
+
+Val GemmTile::keepHalf(Val isFirst) {
+  Val padded = ceilDiv(numRows, 2 * tiling.rowStep) * tiling.rowStep;
+  Val half = min(padded, numRows);
+  firstRow = select(isFirst, firstRow, firstRow + half);
+  numRows = select(isFirst, half, numRows - half);
+  return padded;
 }
 
 SmallVector<Operation *> moe::getLeadingOps(tile::KernelOp kernel) {

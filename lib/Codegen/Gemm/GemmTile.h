@@ -19,13 +19,17 @@ public:
   Val operator[](Value value) const { return b.wrap(values.lookup(value)); }
   const IRMapping &mapping() const { return values; }
 
+  /// Narrows it to the first or the second half of its rows. Returns the rows
+  /// of the first, padded to the row step.
+  Val keepHalf(Val isFirst);
+
   mutable tile::MatmulOp matmul;
   GemmTiling tiling;
   MmaTypes types;
   /// The number of tiles that this block has had before.
   Val ordinal;
 
-  /// This block's share of the rows. The second of a cluster may get none, and
+  /// This block's share of the rows. A second half may have none, and
   /// `firstRow - 1` is then still a row of the tile.
   Val firstRow;
   Val numRows;

@@ -3,6 +3,7 @@
 #include "Codegen/Gemm/MmaTypes.h"
 #include "MoeDialect/Moe/Moe.h"
 #include "MoeTarget/Compression.h"
+#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -23,9 +24,8 @@ bool MmaTypes::isTransposedInPairs() const {
 static std::string findObstacleInPlace(const MmaTypes &types) {
   auto [strides, offset] = types.inPlace.getStridesAndOffset();
   ArrayRef<int64_t> shape = types.inPlace.getShape();
-  if (types.dequantises() || (types.format && types.isTransposed()))
-    return "expected weights of 8 bits in place to meet rows of 8 bits, and "
-           "not to be transposed";
+  if (types.format && types.isTransposed())
+    return "expected weights of 8 bits in place not to be transposed";
   if (types.hasTerms() && types.isTransposed())
     return "expected weights of f32 in place not to be transposed";
   const int64_t chunk = 8 * kChunkBytes / types.getWeightBits();
@@ -71,6 +71,20 @@ std::string MmaTypes::findObstacle() const {
   if (rowType.isInteger() && depth > kMostInInt32)
     return "expected a sum of integers that fits in 32 bits";
   return {};
+}
+
+std::string MmaTypes::findViolation(const moert::WeightLayout &layout) const {
+  if (!format && rowType != weightType && !hasTerms())
+    return llvm::formatv("expected operands of one type, got {0} and {1}",
+                         rowType, weightType);
+  std::string obstacle = findObstacle();
+  if (moert::WeightLayout own = getLayout();
+      obstacle.empty() && !(layout == own))
+    return llvm::formatv("expected the layout <rows = {0}, depth = {1}, "
+                         "interleave = {2}, fragment = {3}, scale_rows = {4}>",
+                         own.rows, own.depth, own.interleave, own.fragment,
+                         own.scaleRows);
+  return obstacle;
 }
 
 int64_t MmaTypes::getPanelBytes(int64_t extent) const {

@@ -20,6 +20,8 @@ struct MmaTypes : OperandTypes {
 
   /// What keeps tensor cores from multiplying them; empty if nothing does.
   std::string findObstacle() const;
+  /// The same for weights that are in `layout`.
+  std::string findViolation(const moert::WeightLayout &layout) const;
 
   int64_t getWeightBits() const {
     return format ? format->getCodec().bits
@@ -72,6 +74,10 @@ struct MmaTypes : OperandTypes {
   /// The same for weights that are neither quantised to 4 bits nor compressed.
   int64_t getWeightSliceDepth() const {
     return 8 * kSliceBytes / getWeightBits();
+  }
+  /// A stage holds whole slices of the rows, and of weights in place.
+  int64_t getLeastStageDepth() const {
+    return std::max(getSliceDepth(), inPlace ? getWeightSliceDepth() : 0);
   }
   /// It is the same for all schedules, so that they share one copy of the
   /// weights.

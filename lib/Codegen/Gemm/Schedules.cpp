@@ -3,6 +3,7 @@
 #include "Codegen/Gemm/Schedules.h"
 #include "Codegen/Cpu/Schedule.h"
 #include "Codegen/Simt/Schedule.h"
+#include "Codegen/Sm80/Schedule.h"
 #include "Codegen/Sm90/Schedule.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/StringExtras.h"

@@ -12,6 +12,9 @@ struct Schedule;
 namespace simt {
 struct Schedule;
 } // namespace simt
+namespace sm80 {
+struct Schedule;
+} // namespace sm80
 namespace sm90 {
 struct Schedule;
 } // namespace sm90

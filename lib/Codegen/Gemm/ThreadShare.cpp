@@ -52,8 +52,9 @@ std::pair<int64_t, Val> ThreadShare::findKeeper(int64_t own) const {
   return {own / 8, getRow(own) % kWarpSize};
 }
 
-/// Each register is an 8 x 8 matrix. Lane 8 m + i gives the address of row i of
-/// matrix m, and the matrices alternate between two runs of 8 rows.
+/// Each register is an 8 x 8 matrix, and the matrices alternate between two
+/// runs of 8 rows. For stmatrix, lane 8 m + i gives the address of row i of
+/// matrix m.
 void ThreadShare::stage(ArrayRef<Val> values, Type element,
                         function_ref<Val(Val, Val)> addressOf) const {
   bool hasRowsAsA = fragments.hasRowsAsA;
@@ -68,11 +69,21 @@ void ThreadShare::stage(ArrayRef<Val> values, Type element,
                                           values[run][2 * i + 1])
                        : ptx::roundToPair(b, element, values[2 * run][i],
                                           values[2 * run + 1][i]));
-    Val own = b.laneId() / 16 % chunksAtOnce + first;
-    Val row = b.laneId() % 16;
-    ptx::storeMatrices(b,
-                       hasRowsAsA ? addressOf(warp * 16 + row, own)
-                                  : addressOf(row, getWarpColumn(own) / 8),
-                       matrices, /*transposes=*/!hasRowsAsA);
+    auto locate = [&](Val row, Val chunk) {
+      return hasRowsAsA ? addressOf(warp * 16 + row, chunk)
+                        : addressOf(row, getWarpColumn(chunk) / 8);
+    };
+    if (b.has(GpuFeature::Stmatrix)) {
+      Val own = b.laneId() / 16 % chunksAtOnce + first;
+      ptx::storeMatrices(b, locate(b.laneId() % 16, own), matrices,
+                         /*transposes=*/!hasRowsAsA);
+      continue;
+    }
+    for (int64_t m : llvm::seq(2 * chunksAtOnce))
+      ptx::storeSharedWord(
+          b,
+          locate(b.laneId() / 4 + m % 2 * 8, b.i32(first + m / 2)) +
+              b.laneId() % 4 * 4,
+          hasRowsAsA ? matrices[m] : ptx::transposeMatrix(b, matrices[m]));
   }
 }

@@ -36,6 +36,19 @@ public:
   /// All threads call it, before a barrier.
   void initialise();
 
+  /// What all tiles of the GEMM share.
+  struct Tiles {
+    IRMapping values;
+    Val count;
+    LoadKind kind;
+  };
+  Tiles findTiles(LoadKind kind = LoadKind::Cached);
+  /// The tile `index`, which must exist, as this block's number `ordinal`.
+  GemmTile lookUp(const Tiles &tiles, Val index, Val ordinal);
+  Val getFirst() { return b.blockId() / tiling.clusterSize; }
+  /// The tile that follows `current`, which is the block's number `ordinal`.
+  Val getNext(Val ordinal, Val current);
+
   /// Takes the values that the last tile left, and returns those for the next.
   using Body = function_ref<Vals(const GemmTile &, ArrayRef<Val> carried)>;
   struct End {
@@ -43,20 +56,18 @@ public:
     Val numTiles;
   };
   /// Emits the loop over this block's tiles. Each role of a block has its own.
-  End forEachTile(ArrayRef<Val> initial, Body body,
-                  LoadKind kind = LoadKind::Cached);
+  End forEachTile(const Tiles &tiles, ArrayRef<Val> initial, Body body);
 
   /// If it is dynamic, one thread of each block calls these two for each of its
   /// tiles. What it does in between hides the counter's latency.
-  Val claim(const GemmTile &tile);
-  void post(const GemmTile &tile, Val ticket);
+  Val claim(Val ordinal);
+  void post(Val ordinal, Val ticket);
 
 private:
   /// More than any pipeline lets one role run ahead.
   static constexpr int64_t kNumSlots = 64;
 
-  Val getFirst() { return b.blockId() / tiling.clusterSize; }
-  Val getNext(Val ordinal, Val current);
+  void emitOpsOf(Operation *parent, IRMapping &values, LoadKind kind);
   Val getSlot(Val ordinal) { return slots + ordinal % kNumSlots * 4; }
   Val getNumClusters() { return b.numBlocks() / tiling.clusterSize; }
 

@@ -154,7 +154,8 @@ void GpuBuilder::storeElements(ArrayRef<Val> values, Value buffer, Val offset,
 
 LLVM::LLVMFuncOp moe::createGpuKernel(tile::KernelOp kernel, KernelTable &table,
                                       ArrayRef<Value> captures, int64_t threads,
-                                      int64_t numTensorMaps) {
+                                      int64_t numTensorMaps,
+                                      int64_t occupancy) {
   MLIRContext *context = kernel.getContext();
   Builder b(context);
   SmallVector<Type> types;
@@ -172,7 +173,8 @@ LLVM::LLVMFuncOp moe::createGpuKernel(tile::KernelOp kernel, KernelTable &table,
   function->setAttr(
       NVVMDialect::getMaxntidAttrName(),
       b.getDenseI32ArrayAttr({static_cast<int32_t>(threads), 1, 1}));
-  function->setAttr(NVVMDialect::getMinctasmAttrName(), b.getI32IntegerAttr(1));
+  function->setAttr(NVVMDialect::getMinctasmAttrName(),
+                    b.getI32IntegerAttr(static_cast<int32_t>(occupancy)));
 
   using moert::kTensorMapBytes;
   for (unsigned i = captures.size(); i < types.size(); ++i) {

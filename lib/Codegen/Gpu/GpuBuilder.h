@@ -66,10 +66,12 @@ private:
 };
 
 /// Adds a function of `threads` threads for `kernel`. It takes pointers and i32
-/// values for `captures`, and then `numTensorMaps` descriptors.
+/// values for `captures`, and then `numTensorMaps` descriptors. Its registers
+/// leave room for `occupancy` blocks on a multiprocessor.
 LLVM::LLVMFuncOp createGpuKernel(tile::KernelOp kernel, KernelTable &table,
                                  ArrayRef<Value> captures, int64_t threads,
-                                 int64_t numTensorMaps = 0);
+                                 int64_t numTensorMaps = 0,
+                                 int64_t occupancy = 1);
 
 } // namespace mlir::moe
 

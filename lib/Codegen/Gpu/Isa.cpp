@@ -193,16 +193,33 @@ void ptx::prefetchToL2(GpuBuilder &b, Value pointer, int64_t bytes) {
 
 /// The address is formed here, as LLVM would keep one for every row in two
 /// registers. Only whole 16 bytes can pass L1 by.
-void ptx::copyRowAsync(GpuBuilder &b, const RowCopy &copy) {
-  emitPtx(
-      b,
-      formatv("{{\n.reg .pred exists;\n.reg .b64 from;\n"
-              "setp.ge.s32 exists, $1, 0;\nmad.wide.u32 from, $1, {0}, $2;\n"
-              "@exists cp.async.{1}.shared.global [$0 + {2}], [from], {3}, "
-              "$3;\n}",
-              copy.strideBytes, copy.bytes == 16 ? "cg" : "ca",
-              copy.addressOffset, copy.bytes),
-      {copy.address, copy.row, b.wrap(copy.source), copy.validBytes});
+static void startCopy(GpuBuilder &b, const ptx::AsyncCopy &copy) {
+  std::string instruction =
+      formatv("cp.async.{0}.shared.global [$0 + {1}], [from], {2}, $3;",
+              copy.bytes == 16 ? "cg" : "ca", copy.addressOffset, copy.bytes);
+  emitPtx(b,
+          copy.row ? formatv("{{\n.reg .pred exists;\n.reg .b64 from;\n"
+                             "setp.ge.s32 exists, $1, 0;\n"
+                             "mad.wide.u32 from, $1, {0}, $2;\n@exists {1}\n}",
+                             copy.distance, instruction)
+                   : formatv("{{\n.reg .b64 from;\nadd.s64 from, $2, {0};\n"
+                             "@$1 {1}\n}",
+                             copy.distance, instruction),
+          {copy.address, copy.row ? copy.row : copy.condition,
+           b.wrap(copy.source), copy.validBytes});
+}
+
+void ptx::copyAsync(GpuBuilder &b, ArrayRef<AsyncCopy> copies) {
+  for (const AsyncCopy &copy : copies)
+    startCopy(b, copy);
+}
+
+void ptx::commitCpAsync(GpuBuilder &b) {
+  NVVM::CpAsyncCommitGroupOp::create(b);
+}
+
+void ptx::waitForCpAsyncGroups(GpuBuilder &b, int64_t pending) {
+  NVVM::CpAsyncWaitGroupOp::create(b, pending);
 }
 
 void ptx::waitForCpAsync(GpuBuilder &b) {
@@ -214,15 +231,14 @@ void ptx::waitForCpAsync(GpuBuilder &b) {
 //===----------------------------------------------------------------------===//
 
 Vals ptx::loadMatrices(GpuBuilder &b, Val address, int64_t offset,
-                       bool transposes) {
-  constexpr int64_t kCount = 4;
+                       bool transposes, int64_t count) {
   Type type = LLVM::LLVMStructType::getLiteral(
-      b.getContext(), SmallVector<Type>(kCount, b.getI32Type()));
+      b.getContext(), SmallVector<Type>(count, b.getI32Type()));
   Value all = NVVM::LdMatrixOp::create(
-      b, type, toPointer(b, address + offset), kCount,
+      b, type, toPointer(b, address + offset), count,
       transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
       b.getAttr<NVVM::LdStMatrixShapeAttr>(8, 8), NVVM::LdStMatrixEltType::B16);
-  return unpack(b, all, kCount);
+  return unpack(b, all, count);
 }
 
 void ptx::storeMatrices(GpuBuilder &b, Val address, ArrayRef<Val> matrices,
@@ -231,6 +247,16 @@ void ptx::storeMatrices(GpuBuilder &b, Val address, ArrayRef<Val> matrices,
       b, toPointer(b, address), toValues(matrices),
       transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
       b.getAttr<NVVM::LdStMatrixShapeAttr>(8, 8), NVVM::LdStMatrixEltType::B16);
+}
+
+/// NVVM has no op for it.
+Val ptx::transposeMatrix(GpuBuilder &b, Val matrix) {
+  return emitPtx(b, "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", matrix,
+                 b.getI32Type())[0];
+}
+
+void ptx::storeSharedWord(GpuBuilder &b, Val address, Val word) {
+  LLVM::StoreOp::create(b, word, toPointer(b, address), sizeof(int32_t));
 }
 
 /// LLVM would move an ordinary load, and the arithmetic of an ordinary store's
@@ -268,7 +294,7 @@ static void storeRelaxed(GpuBuilder &b, Val value, Value pointer,
 }
 
 void ptx::clearFlag(GpuBuilder &b, Val address) {
-  LLVM::StoreOp::create(b, b.i32(0), toPointer(b, address), kWordBytes);
+  storeSharedWord(b, address, b.i32(0));
 }
 
 void ptx::setFlag(GpuBuilder &b, Val address) {
@@ -478,14 +504,23 @@ void ptx::waitForWgmma(GpuBuilder &b, int64_t pending) {
   NVVM::WgmmaWaitGroupSyncOp::create(b, pending);
 }
 
+/// What follows `m16n8` in the instruction's name.
+static StringRef spellMma(Type type) {
+  if (type.isInteger())
+    return "k32.row.col.s32.s8.s8.s32";
+  if (isQuantisedType(type))
+    return "k32.row.col.f32.e4m3.e4m3.f32";
+  return type.isBF16() ? "k16.row.col.f32.bf16.bf16.f32"
+                       : "k16.row.col.f32.f16.f16.f32";
+}
+
 void ptx::multiplyInWarp(GpuBuilder &b, Type type, const Registers &sums,
                          ArrayRef<Val> lhs, ArrayRef<Val> rhs) {
   Vals operands(lhs);
   llvm::append_range(operands, rhs);
-  emitPtx(
-      b,
-      formatv("mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32 {1}, {{$0, "
-              "$1, $2, $3}, {{$4, $5}, {1};",
-              type.isBF16() ? "bf16" : "f16", spellAll(sums, 4)),
-      operands);
+  emitPtx(b,
+          formatv("mma.sync.aligned.m16n8{0} {1}, {{$0, $1, $2, $3}, {{$4, "
+                  "$5}, {1};",
+                  spellMma(type), spellAll(sums, 4)),
+          operands);
 }

@@ -64,32 +64,43 @@ void prefetchTensorMap(GpuBuilder &b, Val tensorMap);
 /// The lines are the first to leave L2 again.
 void prefetchToL2(GpuBuilder &b, Value pointer, int64_t bytes);
 
-/// A copy by cp.async, of a part of one row of a matrix.
-struct RowCopy {
-  /// The part of row 0, and the distance to the next row.
+/// One thread's copy by cp.async.
+struct AsyncCopy {
   Value source;
-  int64_t strideBytes;
-  /// Nothing is copied if it is negative.
+  /// The source lies this far on, or this far for each `row`.
+  int64_t distance;
+  /// Nothing is copied if `row` is negative, or unless `condition` holds. Just
+  /// one of them is null.
   Val row;
+  Val condition;
   Val address;
   int64_t addressOffset;
-  /// The bytes beyond `validBytes` arrive as zeros.
+  /// The bytes beyond `validBytes` are not read, and arrive as zeros.
   int64_t bytes;
   Val validBytes;
 };
-void copyRowAsync(GpuBuilder &b, const RowCopy &copy);
+void copyAsync(GpuBuilder &b, ArrayRef<AsyncCopy> copies);
+/// Makes a group of this thread's copies since the last group.
+void commitCpAsync(GpuBuilder &b);
+/// Waits until at most the `pending` latest groups have not landed.
+void waitForCpAsyncGroups(GpuBuilder &b, int64_t pending);
 void waitForCpAsync(GpuBuilder &b);
 
 //===----------------------------------------------------------------------===//
 // Loads and stores
 //===----------------------------------------------------------------------===//
 
-/// Four 8 x 8 matrices of 16 bits; lane `8 m + r` gives row r of matrix m.
+/// Two or four 8 x 8 matrices of 16 bits; lane `8 m + r` gives row r of matrix
+/// m.
 Vals loadMatrices(GpuBuilder &b, Val address, int64_t offset,
-                  bool transposes = false);
-/// Stores two or four likewise.
+                  bool transposes = false, int64_t count = 4);
+/// Stores them likewise.
 void storeMatrices(GpuBuilder &b, Val address, ArrayRef<Val> matrices,
                    bool transposes);
+
+/// One such matrix, from register to register.
+Val transposeMatrix(GpuBuilder &b, Val matrix);
+void storeSharedWord(GpuBuilder &b, Val address, Val word);
 
 /// 16 bytes, as four i32.
 Vals loadSharedChunk(GpuBuilder &b, Val address);
@@ -190,7 +201,7 @@ struct WgmmaGroup {
 void startWgmma(GpuBuilder &b, const WgmmaGroup &group);
 /// Waits until at most `pending` groups are unfinished.
 void waitForWgmma(GpuBuilder &b, int64_t pending);
-/// mma.sync.m16n8k16 on 16-bit floats, which adds to four `sums`.
+/// mma.sync.m16n8 on 32 bytes of K, which adds to four `sums`.
 void multiplyInWarp(GpuBuilder &b, Type type, const Registers &sums,
                     ArrayRef<Val> lhs, ArrayRef<Val> rhs);
 

@@ -99,11 +99,7 @@ static bool complete(Schedule &schedule, const Space &space, CostModel &model) {
   choose(&Schedule::lookahead, types.occupiesThreads() && !isCrowded &&
                                    schedule.getBlockRows() > kMaxMmaRows);
   choose(&Schedule::prefetch, work.shouldPrefetchWeights());
-  // A single token's tiles are all alike.
-  constexpr double kWavesForDynamicScheduler = 2.5;
-  choose(&Schedule::dynamicScheduler,
-         !problem.isDense && problem.numTokens > 1 &&
-             work.waves > kWavesForDynamicScheduler);
+  choose(&Schedule::dynamicScheduler, work.shouldClaimTiles());
   choose(&Schedule::consumerRegisters,
          chooseConsumerRegisters(schedule, types, problem.gathers));
   if (space.isForced(&Schedule::stages))
@@ -124,8 +120,7 @@ static bool complete(Schedule &schedule, const Space &space, CostModel &model) {
   bool isNarrow = schedule.consumers == 1 && schedule.tileColumns == kPanelRows;
   if (prefersNarrow && isNarrow)
     schedule.stages = kShortDepth / schedule.tileK;
-  // A single token's routing is repeated in each block, in what is left.
-  int64_t room = getArch().maxSharedBytes - (problem.numTokens == 1 ? 4096 : 0);
+  int64_t room = getArch().maxSharedBytes - problem.getRepeatedBytes();
   while (schedule.stages > 2 && SharedLayout(schedule, types).totalBytes > room)
     --schedule.stages;
   int64_t fewest = schedule.tileK > types.getSliceDepth() ? 4 : 3;
@@ -144,15 +139,10 @@ static std::string findViolation(const Schedule &schedule,
 namespace {
 class Backend : public BackendFor<Sm90ScheduleAttr, TensorCoreBackend> {
 public:
-  bool runsOn(TargetAttr target) const override {
-    return target.has(GpuFeature::Wgmma) && target.has(GpuFeature::Tma) &&
-           target.has(GpuFeature::Clusters) && target.has(GpuFeature::Stmatrix);
-  }
-
-  bool supports(const GemmProblem &problem, TargetAttr target) const override {
-    MmaTypes types(problem.types);
-    return runsOn(target) && (problem.hasAlikeOperands() || types.hasTerms()) &&
-           types.findObstacle().empty();
+  bool runsOn(TargetAttr target, const OperandTypes &types) const override {
+    return takesByTma(MmaTypes(types)) && target.has(GpuFeature::Wgmma) &&
+           target.has(GpuFeature::Tma) && target.has(GpuFeature::Clusters) &&
+           target.has(GpuFeature::Stmatrix);
   }
 
   Candidates listCandidates(CostModel &model,
@@ -182,11 +172,6 @@ public:
     return model.estimateMicroseconds(
         schedule, model.getProblem().getTypes(schedule), schedule.listWidths(),
         [&](const Workload &work) { return estimateBlock(schedule, work); });
-  }
-
-  moert::WeightLayout chooseLayout(GemmScheduleAttr, const OperandTypes &types,
-                                   TargetAttr) const override {
-    return MmaTypes(types).getLayout();
   }
 
   BlockResources getResources(GemmScheduleAttr attr,

@@ -6,17 +6,6 @@ using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::sm90;
 
-/// What it takes to fill a register of weights, relative to dequantising them.
-/// Only the factor for act-order is fitted; the others follow from the numbers
-/// of instructions.
-static double getDecodingFactor(const MmaTypes &types) {
-  if (types.isTransposed())
-    return 0.3;
-  if (types.isCompressed)
-    return 0.7;
-  return types.format && types.format->isActOrder ? 5 : 1;
-}
-
 /// Adds what a consumer's threads do for a panel of a stage to the `cycles` of
 /// its MMAs: they dequantise its weights, and scale its partial sums.
 static double addThreadCycles(const Schedule &s, const MmaTypes &types,
@@ -109,20 +98,13 @@ static double getStageCycles(const Schedule &s, const MmaTypes &types,
 
 BlockCost sm90::estimateBlock(const Schedule &s, const Workload &work) {
   constexpr double kTileCycles = 570;
-  /// For a row of 128 columns: with an activation or in f32, and else.
-  constexpr double kHeavyEpilogueCycles = 35;
-  constexpr double kPlainEpilogueCycles = 4.1;
-  constexpr double kQuantisationCycles = 6;
   constexpr double kDynamicTail = 0.09;
 
   MmaTypes types(work.types);
-  bool isHeavy = types.numProjections > 1 || work.problem.isDense;
   double loop = work.depth / real(s.tileK) * getStageCycles(s, types, work);
-  double epilogue =
-      kTileCycles + ((isHeavy ? kHeavyEpilogueCycles : kPlainEpilogueCycles) +
-                     (types.quantisesOutput ? kQuantisationCycles : 0)) *
-                        work.expected.width *
-                        real(s.getFragments().getNumPanels()) / 2;
+  double epilogue = kTileCycles + getEpilogueCycles(work) *
+                                      work.expected.width *
+                                      real(s.getFragments().getNumPanels()) / 2;
   double tiles = s.dynamicScheduler ? std::max(1.0, work.waves + kDynamicTail)
                                     : std::ceil(work.waves - 1e-3);
   return {s.pingPong ? tiles * std::max(loop, (loop + epilogue) / 2) + epilogue

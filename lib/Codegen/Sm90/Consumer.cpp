@@ -2,7 +2,7 @@
 
 #include "Codegen/Sm90/Consumer.h"
 
-#include "Codegen/Builder/Numbers.h"
+#include "Codegen/Gemm/Widths.h"
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -10,25 +10,6 @@ using namespace mlir::moe::sm90;
 
 /// Under ping-pong, each consumer waits for its turn at one of these.
 constexpr int64_t kFirstTurnBarrier = kFirstFreeBarrier;
-
-namespace {
-class WithPeaks : public AccumulatorView {
-public:
-  WithPeaks(AccumulatorView &sums, ArrayRef<Val> peaks)
-      : sums(sums), peaks(peaks) {}
-
-  Val read(int64_t set, int64_t half, int64_t j, int64_t e) override {
-    Val sum = sums.read(set, half, j, e);
-    return peaks.empty()
-               ? sum
-               : sum * fromBits(peaks[2 * set + half] << kMantissaBits);
-  }
-
-private:
-  AccumulatorView &sums;
-  ArrayRef<Val> peaks;
-};
-} // namespace
 
 Consumer::Consumer(GpuBuilder &b, Pipeline &pipeline,
                    Accumulators &accumulators, Val sharedBase, Val index)
@@ -160,26 +141,6 @@ Pipeline::Position Consumer::multiply(const GemmTile &tile, int64_t width,
   return ArrayRef<Val>(last);
 }
 
-/// wgmma's width is part of the instruction, so each has a K loop of its own,
-/// found by bisection.
-Pipeline::Position Consumer::multiplyAnyRows(const GemmTile &tile, Val numRows,
-                                             ArrayRef<int64_t> widths,
-                                             Pipeline::Position position) {
-  if (widths.size() == 1)
-    return multiply(tile, widths[0], position);
-  size_t half = widths.size() / 2;
-  return ArrayRef<Val>(b.choose(
-      numRows > widths[half - 1],
-      [&]() -> Vals {
-        return multiplyAnyRows(tile, numRows, widths.drop_front(half),
-                               position);
-      },
-      [&]() -> Vals {
-        return multiplyAnyRows(tile, numRows, widths.take_front(half),
-                               position);
-      }));
-}
-
 /// The tile's rows, or none if this consumer's columns all lie past the
 /// weights' end. It then leaves most of the tensor cores' time to the other.
 Val Consumer::getUsefulRows(const GemmTile &tile) {
@@ -202,7 +163,10 @@ Pipeline::Position Consumer::run(const GemmTile &tile,
   int64_t numPanels = schedule.getFragments().getNumPanels();
   peaks = loadPeaks(b, tile, self.share * numPanels, numPanels);
   awaitTurn(tile.ordinal);
-  position = multiplyAnyRows(tile, numRows, schedule.listWidths(), position);
+  position = ArrayRef<Val>(
+      chooseWidth(numRows, schedule.listWidths(), [&](int64_t width) -> Vals {
+        return multiply(tile, width, position);
+      }));
   WithPeaks sums(accumulators, peaks);
   epilogue.emit(sums);
   return position;

@@ -23,9 +23,6 @@ public:
 
 private:
   Pipeline::Position run(const GemmTile &tile, Pipeline::Position position);
-  Pipeline::Position multiplyAnyRows(const GemmTile &tile, Val numRows,
-                                     ArrayRef<int64_t> widths,
-                                     Pipeline::Position position);
   Pipeline::Position multiply(const GemmTile &tile, int64_t width,
                               Pipeline::Position position);
   Pipeline::Position multiplyByStages(const GemmTile &tile, int64_t width,

@@ -9,14 +9,10 @@
 //                   for each step of K: wgmma
 //                   epilogue
 //
-// Phases before the GEMM run first, on all warps: of every block, or of spare
-// blocks if the GEMM does not need them.
-//
 //===----------------------------------------------------------------------===//
 
 #include "Codegen/Sm90/Kernel.h"
-#include "Codegen/Gemm/Backend.h"
-#include "Codegen/Gpu/WarpLowering.h"
+#include "Codegen/Gemm/PersistentKernel.h"
 #include "Codegen/Sm90/Consumer.h"
 #include "Codegen/Sm90/Prefetch.h"
 #include "Codegen/Sm90/Producers.h"
@@ -25,15 +21,6 @@
 using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::sm90;
-
-static int64_t getSpareBlocks(tile::KernelOp kernel) {
-  return static_cast<int64_t>(kernel.getSpareBlocks().value_or(0));
-}
-
-/// Whether every block runs the phases before the GEMM.
-static bool repeatsPhases(tile::KernelOp kernel) {
-  return kernel.getRepeating() && !kernel.getSpareBlocks();
-}
 
 namespace {
 class KernelEmitter {
@@ -48,7 +35,6 @@ private:
   using Role =
       function_ref<Pipeline::Position(const GemmTile &, Pipeline::Position)>;
   TileScheduler::End runRole(Role role, LoadKind kind = LoadKind::Cached);
-  LogicalResult emitSpareBlocks(LaunchShape &shape);
   void emitWeightProducer();
   void emitRowProducers(Val warp);
   void emitConsumers(Val warp);
@@ -86,16 +72,15 @@ KernelEmitter::KernelEmitter(tile::KernelOp kernel, LLVM::LLVMFuncOp function,
                 sharedBase + pipeline.getLayout().schedulerOffset,
                 schedule.stages),
       prefetch(b, sharedBase + pipeline.getLayout().stopOffset,
-               target.getArch()->getReferenceDevice().l2Bytes),
+               target.describeGpu().l2Bytes),
       accumulators(b, schedule, types) {}
 
 TileScheduler::End KernelEmitter::runRole(Role role, LoadKind kind) {
   return scheduler.forEachTile(
-      Vals(pipeline.start()),
+      scheduler.findTiles(kind), Vals(pipeline.start()),
       [&](const GemmTile &tile, ArrayRef<Val> position) -> Vals {
         return role(tile, position);
-      },
-      kind);
+      });
 }
 
 void KernelEmitter::setRegisters(int64_t count,
@@ -150,34 +135,12 @@ void KernelEmitter::emitConsumers(Val warp) {
   Consumer consumer(b, pipeline, accumulators, sharedBase,
                     schedule.consumers == 1 ? b.i32(0)
                                             : warp / kWarpsPerGroup - 1);
-  b.waitForPreviousKernel();
-  // The next kernel may read what the earlier phases wrote as soon as it
-  // starts. All blocks wrote the same, so one fence will do. It lasts until the
-  // block's pipeline has filled, so it goes to the block with the fewest tiles.
-  if (repeatsPhases(kernel))
-    b.when(b.blockId() == b.numBlocks() - 1, [&] { ptx::fenceDevice(b); });
-  b.releaseNextKernel();
+  passOnLaunch(b, kernel);
   TileScheduler::End end =
       runRole([&](const GemmTile &tile, Pipeline::Position position) {
         return consumer.consume(tile, position);
       });
   consumer.finish(end.numTiles);
-}
-
-/// These blocks follow those that have tiles, so they run their roles on none.
-LogicalResult KernelEmitter::emitSpareBlocks(LaunchShape &shape) {
-  LogicalResult result = success();
-  int64_t count = getSpareBlocks(kernel);
-  Val index = b.numBlocks() - 1 - b.blockId();
-  b.when(index < count, [&] {
-    b.waitForPreviousKernel();
-    result = emitPhases(b, kernel, outer, shape, {index, count});
-    // Orders the phases' stores before the next kernel's early reads. The
-    // barrier keeps any warp from releasing that kernel sooner.
-    ptx::fenceDevice(b);
-    NVVM::Barrier0Op::create(b);
-  });
-  return result;
 }
 
 LogicalResult KernelEmitter::emit(LaunchShape &shape) {
@@ -195,14 +158,8 @@ LogicalResult KernelEmitter::emit(LaunchShape &shape) {
       schedule.getConsumersPerTile() * kWarpsPerGroup);
   if (schedule.prefetch)
     prefetch.emit(outer.lookup(matmul.getWeights()));
-  if (kernel.getSpareBlocks()) {
-    if (failed(emitSpareBlocks(shape)))
-      return failure();
-  } else if (repeatsPhases(kernel)) {
-    b.waitForPreviousKernel();
-    if (failed(emitPhases(b, kernel, outer, shape)))
-      return failure();
-  }
+  if (failed(emitEarlierPhases(b, kernel, outer, shape)))
+    return failure();
 
   Val warp = b.warpId();
   b.choose(
@@ -225,28 +182,11 @@ LogicalResult KernelEmitter::emit(LaunchShape &shape) {
   return success();
 }
 
-static LaunchShape getLaunchShape(tile::KernelOp kernel, TargetAttr target) {
-  tile::MatmulOp matmul = kernel.getMatmul();
-  int64_t clusterSize = matmul.getTiling().clusterSize;
-  // Where there is room, the block with the consumers' fence gets no tile.
-  int64_t clusters =
-      std::min(matmul.getParentOp().getMaxCountAttr().getInt() +
-                   (repeatsPhases(kernel) ? 1 : 0),
-               std::max<int64_t>(target.getProcessors() / clusterSize, 1));
-  BlockResources resources = *findResources(kernel);
-  return {clusters * clusterSize + getSpareBlocks(kernel),
-          resources.warps * kWarpSize, resources.sharedBytes};
-}
-
 LogicalResult sm90::lowerKernel(tile::KernelOp kernel, KernelTable &table,
                                 TargetAttr target) {
   tile::MatmulOp matmul = kernel.getMatmul();
-  for (Operation *op : getLeadingOps(kernel))
-    if (!isScalarOp(op))
-      return op->emitOpError(
-          "expected only scalar ops before a GEMM on tensor cores");
-  FailureOr<SmallVector<Value>> found = getCaptures(kernel);
-  if (failed(found) || failed(Epilogue::verify(matmul)))
+  FailureOr<SmallVector<Value>> found = prepareGemmKernel(kernel);
+  if (failed(found))
     return failure();
   SmallVector<Value> &captures = *found;
 
@@ -257,7 +197,7 @@ LogicalResult sm90::lowerKernel(tile::KernelOp kernel, KernelTable &table,
   if (!matmul.getRowSources())
     arguments.append(describeRows(host, matmul));
 
-  LaunchShape shape = getLaunchShape(kernel, target);
+  LaunchShape shape = getGemmLaunchShape(kernel, target);
   LLVM::LLVMFuncOp function =
       createGpuKernel(kernel, table, captures, shape.threads,
                       static_cast<int64_t>(arguments.size() - captures.size()));

@@ -2,9 +2,7 @@
 
 #include "Codegen/Sm90/Producers.h"
 
-#include "Codegen/Builder/Memory.h"
-#include "Codegen/Gemm/Scales.h"
-#include "Codegen/Gpu/WarpLowering.h"
+#include "Codegen/Gemm/RowCopies.h"
 #include "Codegen/Sm90/WeightCopies.h"
 
 using namespace mlir;
@@ -71,9 +69,9 @@ Pipeline::Position sm90::copyWeights(GpuBuilder &b, Pipeline &pipeline,
                                  TileScheduler::kStagesAfterClaim) *
                                     schedule.tileK);
   position = produce(b, pipeline, tile, tile.beginK, middle, position, fill);
-  Val ticket = scheduler.claim(tile);
+  Val ticket = scheduler.claim(tile.ordinal);
   position = produce(b, pipeline, tile, middle, tile.endK, position, fill);
-  scheduler.post(tile, ticket);
+  scheduler.post(tile.ordinal, ticket);
   return position;
 }
 
@@ -105,76 +103,14 @@ Pipeline::Position sm90::copyRows(GpuBuilder &b, Pipeline &pipeline,
   });
 }
 
-/// Where the tile's `row` lies in the input; -1 if there is no such row.
-static Val findSource(GpuBuilder &b, const GemmTile &tile, Val row) {
-  Val exists = row < tile.numRows;
-  Val source = tile.firstRow + row;
-  if (Value sources = tile.matmul.getRowSources())
-    source = emitScalarLoad(b, tile[sources], source, exists);
-  return select(exists, source, b.i32(-1));
-}
-
-namespace {
-/// A part of one of a buffer's rows. Past the row's end it arrives as zeros.
-struct Chunk {
-  Value buffer;
-  Val column;
-  int64_t bytes;
-  bool mayBeOutside;
-};
-} // namespace
-
-/// Copies the chunk of each row in `sources` to the address for its pass.
-static void
-copyChunks(GpuBuilder &b, const Chunk &chunk, ArrayRef<Val> sources,
-           function_ref<std::pair<Val, int64_t>(int64_t)> getAddress) {
-  int64_t elementBytes = getElementBytes(chunk.buffer);
-  Val inside = chunk.mayBeOutside ? chunk.column < getRowWidth(chunk.buffer)
-                                  : b.i1(true);
-  Value column =
-      addBytes(b, getPointer(chunk.buffer),
-               select(inside, chunk.column * elementBytes, b.i32(0)));
-  for (auto [pass, source] : llvm::enumerate(sources)) {
-    auto [address, offset] = getAddress(static_cast<int64_t>(pass));
-    ptx::copyRowAsync(b, {column, getRowWidth(chunk.buffer) * elementBytes,
-                          source, address, offset, chunk.bytes,
-                          select(inside, b.i32(chunk.bytes), b.i32(0))});
-  }
-}
-
-/// Returns what copies a stage's scales of the tile's rows, a row to a thread.
-static std::function<void(Val, Val)>
-prepareScales(GpuBuilder &b, Pipeline &pipeline, const GemmTile &tile,
-              Val thread, int64_t numThreads) {
-  int64_t group = tile.types.inputGroup;
-  if (group == 0)
-    return [](Val, Val) {};
-  Vals sources;
-  for (int64_t first = 0; first < tile.tiling.getBlockRows();
-       first += numThreads)
-    sources.push_back(findSource(b, tile, thread + first));
-  return [=, &b, &pipeline, &tile](Val stage, Val k) {
-    const SharedLayout &layout = pipeline.getLayout();
-    Value scales = tile[tile.matmul.getInputScales()];
-    int64_t count = layout.scales.inputGroups;
-    Val address = pipeline.scalesAddress(stage) + getInputScaleOffset(thread);
-    for (int64_t i = 0; i < count; ++i)
-      copyChunks(
-          b, {scales, k / group + i, 4, getRowWidth(scales) % count != 0},
-          sources, [&](int64_t pass) {
-            return std::pair(address, layout.scales.inputScalesOffset +
-                                          i * layout.scales.inputScaleBytes +
-                                          pass * numThreads * 4);
-          });
-  };
-}
-
 Pipeline::Position sm90::copyInputScales(GpuBuilder &b, Pipeline &pipeline,
                                          const GemmTile &tile, Val thread,
                                          Pipeline::Position position) {
-  auto copyScales = prepareScales(b, pipeline, tile, thread, kScaleThreads);
+  RowCopies copies(b, thread, kScaleThreads);
+  Vals sources = copies.findScaleSources(tile);
   return produce(b, pipeline, tile, position, [&](Val stage, Val k) {
-    copyScales(stage, k);
+    ptx::copyAsync(
+        b, copies.listScales(tile, sources, pipeline.scalesAddress(stage), k));
     pipeline.arriveAfterCopies(stage);
   });
 }
@@ -182,42 +118,14 @@ Pipeline::Position sm90::copyInputScales(GpuBuilder &b, Pipeline &pipeline,
 Pipeline::Position sm90::gatherRows(GpuBuilder &b, Pipeline &pipeline,
                                     const GemmTile &tile, Val thread,
                                     Pipeline::Position position) {
-  // Eight threads copy a row of a slice, 16 bytes each. The swizzle moves chunk
-  // c of row r to c ^ (r % 8), which repeats every second pass.
-  constexpr int64_t kChunks = 8;
-  constexpr int64_t kRowsPerPass = kGatherThreads / kChunks;
-  tile::MatmulOp matmul = tile.matmul;
-  const Schedule &schedule = pipeline.getSchedule();
-  int64_t blockRows = schedule.getBlockRows();
-  Val chunk = thread % kChunks;
-
-  Vals sources;
-  Vals offsets;
-  for (int64_t first = 0; first < blockRows; first += kRowsPerPass) {
-    Val row = thread / kChunks + first;
-    sources.push_back(findSource(b, tile, row));
-    if (offsets.size() < 2)
-      offsets.push_back(row * kSliceBytes + (chunk ^ (row % 8)) * kChunkBytes);
-  }
-
-  // Rows past the tile's end keep stale data, which reaches only sums that
-  // are never stored. Depths past K reach every sum, and must be zeros.
-  bool hasTail = matmul.getDepth() % schedule.tileK != 0;
-  int64_t slice = tile.types.getSliceDepth();
-  auto copyScales = prepareScales(b, pipeline, tile, thread, kGatherThreads);
+  RowCopies copies(b, thread, kGatherThreads);
+  Vals sources = copies.findSources(tile);
+  Vals ofScales = copies.findScaleSources(tile);
   return produce(b, pipeline, tile, position, [&](Val stage, Val k) {
-    for (int64_t depth = 0; depth < schedule.tileK; depth += slice)
-      copyChunks(b,
-                 {tile[matmul.getInput()],
-                  k + chunk * (slice / kChunks) + depth, kChunkBytes, hasTail},
-                 sources, [&](int64_t pass) {
-                   int64_t rowsBefore =
-                       depth / slice * blockRows + pass / 2 * 2 * kRowsPerPass;
-                   return std::pair(pipeline.rowsAddress(stage) +
-                                        offsets[pass % 2],
-                                    rowsBefore * kSliceBytes);
-                 });
-    copyScales(stage, k);
+    ptx::copyAsync(b,
+                   copies.list(tile, sources, pipeline.rowsAddress(stage), k));
+    ptx::copyAsync(
+        b, copies.listScales(tile, ofScales, pipeline.scalesAddress(stage), k));
     pipeline.arriveAfterCopies(stage);
   });
 }

@@ -1,8 +1,7 @@
 //===- Producers.h - The roles that fill the pipeline -----------*- C++ -*-===//
 //
 // Each streams one operand of one tile into the pipeline, a stage at a time,
-// and returns where that leaves it. In a stage, rows lie as
-// [slice][row][128 bytes], swizzled. WeightCopies.h says how weights lie.
+// and returns where that leaves it.
 //
 //===----------------------------------------------------------------------===//
 

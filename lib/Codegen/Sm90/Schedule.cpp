@@ -2,6 +2,7 @@
 
 #include "Codegen/Sm90/Schedule.h"
 #include "Codegen/Gemm/Epilogue.h"
+#include "Codegen/Gemm/Widths.h"
 #include "Codegen/Sm90/SharedLayout.h"
 
 using namespace mlir;
@@ -72,32 +73,23 @@ std::string Schedule::findViolation() const {
 }
 
 std::string Schedule::findViolation(const MmaTypes &types) const {
-  // A TMA box has at most 256 rows.
-  int64_t slice = types.getSliceDepth();
-  int64_t deepest = types.format ? 512 : types.hasTerms() ? 128 : 256;
-  if (tileK % slice != 0 || tileK > deepest)
-    return formatv("expected tile_k ({0}) to be a multiple of {1} up to {2}",
-                   tileK, slice, deepest);
-  for (int64_t group : {types.getWeightGroup(), types.inputGroup})
-    if (group != 0 && tileK % group != 0 && group % tileK != 0)
-      return formatv("expected tile_k ({0}) to divide the group of a scale "
-                     "({1}), or to be a multiple of it",
-                     tileK, group);
+  if (!takesByTma(types))
+    return "expected weights of 8 bits in place to meet rows of 8 bits";
+  if (std::string violation = findStageViolation(*this, types);
+      !violation.empty())
+    return violation;
   if (usesMmaSync && !types.suitsMmaSync())
     return "expected weights that are dequantised to 16 bits, transposed or "
            "compressed";
   if (consumers > 2 && types.isTransposed())
     return "expected at most 2 consumers for transposed weights";
-  if (rowsAsA && (!types.suitsRowsAsA() || tileK != slice))
+  if (rowsAsA && (!types.suitsRowsAsA() || tileK != types.getSliceDepth()))
     return "expected rows_as_a only with a tile_k of 128, for weights and rows "
            "of 8 bits whose sums are promoted, and with any groups' scales "
            "shared by 16 weight rows";
   if (lookahead && (usesMmaSync || !types.occupiesThreads()))
     return "expected lookahead only with wgmma, for weights that pass through "
            "registers or sums that are promoted";
-  if (types.isTransposed() && types.numProjections == 2 &&
-      !types.isTransposedInPairs() && tileColumns < 2 * kPanelRows)
-    return "expected at least 64 columns of each transposed projection";
   if (types.rowType.isInteger() && getBlockRows() > 32 && rowStep % 16 != 0)
     return "expected a row_step that is a multiple of 16 for over 32 rows of "
            "i8";
@@ -117,32 +109,12 @@ std::string Schedule::findViolation(const MmaTypes &types) const {
 std::string Schedule::findViolation(const OperandTypes &operands,
                                     const moert::WeightLayout &layout) const {
   MmaTypes types(operands);
-  if (!types.format && types.rowType != types.weightType && !types.hasTerms())
-    return formatv("expected operands of one type, got {0} and {1}",
-                   types.rowType, types.weightType);
-  std::string violation = types.findObstacle();
-  if (violation.empty())
-    violation = findViolation(types);
-  if (moert::WeightLayout own = types.getLayout();
-      violation.empty() && !(layout == own))
-    return formatv("expected the layout <rows = {0}, depth = {1}, interleave = "
-                   "{2}, fragment = {3}, scale_rows = {4}>",
-                   own.rows, own.depth, own.interleave, own.fragment,
-                   own.scaleRows);
-  return violation;
+  std::string violation = types.findViolation(layout);
+  return violation.empty() ? findViolation(types) : violation;
 }
 
-/// Each width is a loop to compile. A group of several tiles fills them by more
-/// than half, and a smaller group waits for its weights at any width.
 SmallVector<int64_t> Schedule::listWidths() const {
-  const int64_t narrowest = usesMmaSync ? 16 : 32;
-  int64_t rows = getBlockRows();
-  SmallVector<int64_t> widths;
-  for (int64_t width = rowStep; width <= rows; width += rowStep)
-    if (width >= std::min(rows, narrowest) &&
-        (widths.empty() || width >= rows / 2))
-      widths.push_back(width);
-  return widths;
+  return moe::listWidths(getBlockRows(), rowStep, usesMmaSync ? 16 : 32);
 }
 
 /// For two sets of what a consumer dequantises at a time, or for looking their

@@ -29,6 +29,11 @@ constexpr int64_t kEntryRegisters = 168;
 /// The architecture whose limits a schedule keeps to.
 const moert::GpuArch &getArch();
 
+/// Whether TMA can bring such weights into a stage as the consumers need them.
+inline bool takesByTma(const MmaTypes &types) {
+  return !types.inPlace || !types.dequantises();
+}
+
 struct Schedule : GemmTiling {
   /// Whether each warp multiplies by itself, with mma.sync, in place of wgmma.
   bool usesMmaSync = false;

@@ -2,15 +2,11 @@
 
 #include "Codegen/Sm90/SharedLayout.h"
 #include "Codegen/Gemm/TileScheduler.h"
-#include "MoeRuntime/Rounding.h"
 
 using namespace mlir::moe;
 
 sm90::SharedLayout::SharedLayout(const Schedule &s, const MmaTypes &types)
-    : weightBytes(s.tileColumns / kPanelRows * types.getPanelBytes(s.tileK)),
-      rowsOffset(moert::roundUp(weightBytes, 8 * kSliceBytes)),
-      stageBytes(rowsOffset + s.tileK * s.getBlockRows() * types.getRowBytes()),
-      stagingOffset(s.stages * stageBytes),
+    : StageLayout(s, types), stagingOffset(s.stages * stageBytes),
       stagingBytesPerConsumer(s.getFragments().getStagingBytes(types)),
       scalesOffset(stagingOffset + s.consumers * stagingBytesPerConsumer),
       scales(s, types),

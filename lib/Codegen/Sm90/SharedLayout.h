@@ -4,6 +4,7 @@
 #define CODEGEN_SM90_SHAREDLAYOUT_H
 
 #include "Codegen/Gemm/Scales.h"
+#include "Codegen/Gemm/StageLayout.h"
 #include "Codegen/Sm90/Schedule.h"
 
 namespace mlir::moe::sm90 {
@@ -11,14 +12,9 @@ namespace mlir::moe::sm90 {
 constexpr int64_t kBarrierBytes = 8;
 
 /// Sizes and offsets in bytes. The stages' weights and rows come first.
-struct SharedLayout {
+struct SharedLayout : StageLayout {
   SharedLayout(const Schedule &schedule, const MmaTypes &types);
 
-  /// Within a stage, the rows follow the weights, where the swizzle starts
-  /// anew.
-  int64_t weightBytes;
-  int64_t rowsOffset;
-  int64_t stageBytes;
   int64_t stagingOffset;
   int64_t stagingBytesPerConsumer;
   /// Each stage also has a part here.

@@ -2,33 +2,21 @@
 
 #include "Codegen/Sm90/Stage.h"
 
-#include "Codegen/Gemm/Terms.h"
-#include "Codegen/Gemm/Transposed.h"
-#include "Codegen/Sm90/WeightCopies.h"
-
 using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::sm90;
-
-/// Of each row, in one MMA.
-constexpr int64_t kStepBytes = 32;
 
 Stage::Stage(GpuBuilder &b, Pipeline &pipeline, Accumulators &accumulators,
              const GemmTile &tile, Val stage, Val k, Val share, int64_t numRows,
              ArrayRef<Val> peaks)
     : b(b), accumulators(accumulators), tile(tile),
       schedule(pipeline.getSchedule()), fragments(schedule.getFragments()),
-      numPanels(fragments.getNumPanels()), firstPanel(share * numPanels),
-      hiddenZero(stage >> 16), weightsAddress(pipeline.weightsAddress(stage)),
-      blankBatch{
-          pipeline.weightsAddress(stage) +
-              share *
-                  (tile.types.inPlace
-                       ? getSliceOffset(schedule, tile.types, numPanels, 0)
-                       : numPanels * tile.types.getPanelBytes(schedule.tileK)),
-          pipeline.rowsAddress(stage), numRows},
-      scales(b, tile, pipeline.scalesAddress(stage), k, firstPanel, fragments,
-             peaks),
+      numPanels(fragments.getNumPanels()), hiddenZero(stage >> 16),
+      scales(b, tile, pipeline.scalesAddress(stage), k, share * numPanels,
+             fragments, peaks),
+      weights(b, tile, scales, pipeline.weightsAddress(stage), share,
+              numPanels),
+      blankBatch{weights.getOwnAddress(), pipeline.rowsAddress(stage), numRows},
       stepDepth(kStepBytes / tile.types.getRowBytes()),
       partDepth(tile.types.getPromotionDepth() ? tile.types.getPromotionDepth()
                                                : tile.types.getSliceDepth()),
@@ -36,38 +24,6 @@ Stage::Stage(GpuBuilder &b, Pipeline &pipeline, Accumulators &accumulators,
   for (int64_t depth = 0; depth < schedule.tileK; depth += partDepth)
     for (int64_t set : llvm::seq(fragments.getNumSets(numRows)))
       parts.push_back({set, depth});
-  if (tile.types.isCompressed)
-    decompressor.emplace(b, tile, blankBatch.weightsAddress);
-  if (tile.types.dequantises())
-    dequantizer.emplace(b, tile, scales, [this](int64_t panel, int64_t block) {
-      return loadWords(panel, block);
-    });
-}
-
-/// TMA has swizzled the threads' chunks.
-Vals Stage::loadWords(int64_t panel, int64_t block) {
-  Val thread = b.threadId() % kWarpgroupSize;
-  int64_t before =
-      panel * schedule.tileK / tile.matmul.getLayout().getDepth() + block;
-  return b.loadShared(blankBatch.weightsAddress +
-                          (thread ^ (thread / 8 % 8)) * kChunkBytes,
-                      before * kWarpgroupSize * kChunkBytes, b.getI32Type(), 4);
-}
-
-SmallVector<Vals> Stage::getFragments(int64_t panel, int64_t depth) {
-  const MmaTypes &types = tile.types;
-  if (types.hasTerms())
-    return loadTerms(b, blankBatch.weightsAddress,
-                     getSliceOffset(schedule, types, panel, depth),
-                     depth % types.getWeightSliceDepth());
-  if (types.isTransposed())
-    return {loadTransposedFragment(b, tile, weightsAddress, firstPanel + panel,
-                                   depth)};
-  if (decompressor)
-    return {decompressor->getFragment(panel, depth)};
-  if (dequantizer)
-    return {dequantizer->getFragment(panel, depth)};
-  return {};
 }
 
 void Stage::start(Val isLater) {
@@ -93,7 +49,7 @@ void Stage::finishInWarps() {
     SmallVector<Accumulators::Step> steps;
     for (int64_t depth : {k, k + stepDepth})
       for (int64_t panel : llvm::seq(numPanels))
-        steps.push_back({panel, depth, getFragments(panel, depth)[0]});
+        steps.push_back({panel, depth, weights.load(panel, depth)[0]});
     for (const Accumulators::Step &step : steps)
       for (auto [j, registers] : llvm::enumerate(rows))
         accumulators.multiplyInWarp(
@@ -121,10 +77,10 @@ Vals Stage::loadPartScales(const Part &part) {
 
 Stage::Operands Stage::prepare(const Part &part) {
   Operands operands;
-  for (int64_t k = part.depth; k < part.depth + partDepth; k += stepDepth)
-    for (const Vals &fragment : getFragments(part.set, k))
-      operands.append(fragment);
-
+  if (tile.types.passesRegisters())
+    for (int64_t k = part.depth; k < part.depth + partDepth; k += stepDepth)
+      for (const Vals &fragment : weights.load(part.set, k))
+        operands.append(fragment);
   if (numPartials)
     operands.append(loadPartScales(part));
   return operands;

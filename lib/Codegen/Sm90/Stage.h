@@ -3,8 +3,7 @@
 #ifndef CODEGEN_SM90_STAGE_H
 #define CODEGEN_SM90_STAGE_H
 
-#include "Codegen/Gemm/Decompress.h"
-#include "Codegen/Gemm/Dequantize.h"
+#include "Codegen/Gemm/WeightFragments.h"
 #include "Codegen/Sm90/Pipeline.h"
 #include "Codegen/Sm90/Wgmma.h"
 
@@ -45,9 +44,6 @@ private:
     int64_t set;
     int64_t depth;
   };
-  Vals loadWords(int64_t panel, int64_t block);
-  /// One for each MMA at that depth, if the weights pass through registers.
-  SmallVector<Vals> getFragments(int64_t panel, int64_t depth);
   Operands prepare(const Part &part);
   Vals loadPartScales(const Part &part);
   /// Returns the scales among the operands.
@@ -61,21 +57,16 @@ private:
   const Schedule &schedule;
   FragmentLayout fragments;
   int64_t numPanels;
-  Val firstPanel;
   /// 0, which no compiler can tell.
   Val hiddenZero;
-  /// Those of the whole tile.
-  Val weightsAddress;
-  Accumulators::Batch blankBatch;
   Scales scales;
+  WeightFragments weights;
+  Accumulators::Batch blankBatch;
   /// The extent of K in one MMA, and in a part.
   int64_t stepDepth;
   int64_t partDepth;
   SmallVector<Part> parts;
   int64_t numPartials;
-  /// Only for weights that need them.
-  std::optional<Dequantizer> dequantizer;
-  std::optional<Decompressor> decompressor;
 };
 
 } // namespace mlir::moe::sm90

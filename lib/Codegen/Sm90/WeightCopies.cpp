@@ -9,8 +9,6 @@ using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::sm90;
 
-constexpr int64_t kPanelSliceBytes = kPanelRows * kSliceBytes;
-
 static int64_t getLoadedPanels(const Schedule &schedule) {
   return schedule.tileColumns / kPanelRows / schedule.clusterSize;
 }
@@ -20,15 +18,6 @@ template <typename Number>
 static Number countPanelRows(const MmaTypes &types, Number depth) {
   int64_t block = std::min(types.getLayout().depth, types.getSliceDepth());
   return depth / block * (types.getPanelBytes(block) / kSliceBytes);
-}
-
-int64_t sm90::getSliceOffset(const Schedule &schedule, const MmaTypes &types,
-                             int64_t panel, int64_t depth) {
-  int64_t slice = types.getWeightSliceDepth();
-  return kPanelSliceBytes *
-         (types.inPlace
-              ? depth / slice * (schedule.tileColumns / kPanelRows) + panel
-              : (panel * schedule.tileK + depth) / slice);
 }
 
 //===----------------------------------------------------------------------===//

@@ -1,14 +1,9 @@
 //===- WeightCopies.h - How TMA brings weights into a stage -----*- C++ -*-===//
 //
-//   Weights       Copies for a stage   The stage holds, swizzled
-//   packed        one                  [panel][block]
-//   in place      one for each slice   [slice][panel][row][128 bytes]
-//   transposed    one for each strip   [strip][depth][128 bytes]
-//
-// Compressed blocks are not swizzled, as threads read their chunks in order.
-// In place, a box of five dimensions makes the rows of two projections
-// alternate as they do when packed. In a cluster each block copies half of the
-// panels or strips, for both.
+// A stage takes one copy if the weights are packed, and else one for each slice
+// or strip. In place, a box of five dimensions makes the rows of two
+// projections alternate. In a cluster each block copies half of the panels or
+// strips, for both.
 //
 //===----------------------------------------------------------------------===//
 
@@ -30,11 +25,6 @@ SmallVector<Value> describeWeights(OpBuilder &host, tile::MatmulOp matmul);
 /// Starts the copies of a stage's weights from the depth `k` on.
 void startWeightCopies(GpuBuilder &b, Pipeline &pipeline, const GemmTile &tile,
                        ArrayRef<Val> tensorMaps, Val stage, Val k);
-
-/// Where a stage has a panel's slice that starts at `depth`, in bytes, unless
-/// the weights are dequantised, transposed or compressed.
-int64_t getSliceOffset(const Schedule &schedule, const MmaTypes &types,
-                       int64_t panel, int64_t depth);
 
 } // namespace mlir::moe::sm90
 

@@ -1,10 +1,7 @@
 //===- Wgmma.cpp - A consumer's accumulators and MMAs ---------------------===//
 
 #include "Codegen/Sm90/Wgmma.h"
-#include "Codegen/Gemm/Dequantize.h"
-#include "Codegen/Sm90/WeightCopies.h"
-
-#include <cmath>
+#include "Codegen/Gemm/StageLayout.h"
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -12,10 +9,7 @@ using namespace mlir::moe::sm90;
 
 Accumulators::Accumulators(GpuBuilder &b, const Schedule &schedule,
                            const MmaTypes &types)
-    : b(b), schedule(schedule), fragments(schedule.getFragments()),
-      types(types),
-      sums{"sum", types.rowType.isInteger() && !types.getPromotionDepth()} {
-  ptx::declare(b, sums, fragments.getNumAccumulators());
+    : Sums(b, schedule.getFragments(), types), schedule(schedule) {
   if (int64_t count = schedule.getNumPartials(types))
     for (int64_t width : schedule.listWidths())
       ptx::declare(b, getPartials(width), getIndex(count, 0));
@@ -51,8 +45,7 @@ void Accumulators::issue(const Batch &batch, Val accumulate,
 }
 
 void Accumulators::multiply(const Batch &batch, Val accumulate) {
-  issue(batch, accumulate,
-        [&](int64_t set) { return sums + getIndex(set, 0); });
+  issue(batch, accumulate, [&](int64_t set) { return get(set, 0); });
 }
 
 void Accumulators::multiplyInto(int64_t partial, const Batch &batch) {
@@ -63,24 +56,6 @@ void Accumulators::multiplyInto(int64_t partial, const Batch &batch) {
 
 void Accumulators::promote(int64_t partial, int64_t numRows, int64_t set,
                            int64_t j, ArrayRef<Val> scales) {
-  ptx::addScaled(b, sums + getIndex(set, j),
-                 getPartials(numRows) + getIndex(partial, j), scales);
-}
-
-void Accumulators::clear(int64_t numRows) {
-  SmallVector<ptx::Registers> sets;
-  for (int64_t set : llvm::seq(fragments.getNumSets(numRows)))
-    sets.push_back(sums + getIndex(set, 0));
-  ptx::clear(b, sets, fragments.getSetWidth(numRows) / 2);
-}
-
-void Accumulators::multiplyInWarp(int64_t panel, int64_t j,
-                                  ArrayRef<Val> weights, ArrayRef<Val> rows) {
-  ptx::multiplyInWarp(b, types.rowType, sums + getIndex(panel, j), weights,
-                      rows);
-}
-
-Val Accumulators::read(int64_t set, int64_t half, int64_t j, int64_t e) {
-  return ptx::readAsFloat(b, sums + (getIndex(set, j) + 2 * half + e)) *
-         std::ldexp(1, getDeferredExponent(types));
+  ptx::addScaled(b, get(set, j), getPartials(numRows) + getIndex(partial, j),
+                 scales);
 }

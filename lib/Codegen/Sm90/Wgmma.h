@@ -3,14 +3,13 @@
 #ifndef CODEGEN_SM90_WGMMA_H
 #define CODEGEN_SM90_WGMMA_H
 
-#include "Codegen/Gpu/Isa.h"
+#include "Codegen/Gemm/Sums.h"
 #include "Codegen/Sm90/Schedule.h"
 
 namespace mlir::moe::sm90 {
 
-/// Named registers in the order of `FragmentLayout`, and the MMAs that add to
-/// them.
-class Accumulators : public AccumulatorView {
+/// The sums, and the wgmma that add to them.
+class Accumulators : public Sums {
 public:
   /// Declares the registers; `b` must be in the kernel's entry block.
   Accumulators(GpuBuilder &b, const Schedule &schedule, const MmaTypes &types);
@@ -38,27 +37,13 @@ public:
   /// the four `scales`, in the order (half, e).
   void promote(int64_t partial, int64_t numRows, int64_t set, int64_t j,
                ArrayRef<Val> scales);
-  void clear(int64_t numRows);
-  /// Adds to a panel's sums for the rows from `8 j` on, at once and for this
-  /// warp alone. `rows` are their two registers, as ldmatrix gives them.
-  void multiplyInWarp(int64_t panel, int64_t j, ArrayRef<Val> weights,
-                      ArrayRef<Val> rows);
-
-  Val read(int64_t set, int64_t half, int64_t j, int64_t e) override;
 
 private:
   void issue(const Batch &batch, Val accumulate,
              function_ref<ptx::Registers(int64_t set)> getTarget);
   ptx::Registers getPartials(int64_t numRows) const;
-  int64_t getIndex(int64_t set, int64_t j) const {
-    return set * fragments.getSetWidth(fragments.rows) / 2 + 4 * j;
-  }
 
-  GpuBuilder &b;
   Schedule schedule;
-  FragmentLayout fragments;
-  MmaTypes types;
-  ptx::Registers sums;
 };
 
 } // namespace mlir::moe::sm90

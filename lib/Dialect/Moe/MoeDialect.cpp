@@ -301,7 +301,15 @@ int64_t MeshAttr::getSize(Axis axis) const {
 
 LogicalResult TargetAttr::verify(ErrorEmitter emitError, ArchRef,
                                  int64_t processors, int64_t vectorBits,
-                                 CpuUnit unit) {
+                                 CpuUnit unit, StringRef device, int64_t mhz,
+                                 int64_t memoryGbps, int64_t l2Bytes) {
+  if (!device.empty() && !moert::findGpuDevice(device))
+    return emitError() << "the table of targets has no device '" << device
+                       << "'";
+  constexpr int64_t kMostL2Bytes = 1 << 30;
+  if (std::min({mhz, memoryGbps, l2Bytes}) < 0 || l2Bytes > kMostL2Bytes)
+    return emitError()
+           << "expected no negative rate, and an L2 of at most 1 GiB";
   if (unit != CpuUnit::Simd && vectorBits != 512)
     return emitError()
            << "expected the unit simd, or dot or amx with 512 vector bits";
@@ -309,6 +317,13 @@ LogicalResult TargetAttr::verify(ErrorEmitter emitError, ArchRef,
     return emitError() << "expected vector_bits (" << vectorBits
                        << ") to be 128, 256 or 512";
   return verifyRange(emitError, "processors", processors, 1 << 16);
+}
+
+moert::GpuDevice TargetAttr::describeGpu() const {
+  return moert::findGpuDevice(getDevice().empty()
+                                  ? getArch()->referenceDevice
+                                  : std::string_view(getDevice()))
+      ->with(getMhz(), getMemoryGbps(), getL2Bytes());
 }
 
 LogicalResult LayoutAttr::verify(ErrorEmitter emitError, int64_t rows,

@@ -58,6 +58,10 @@ private:
     driver.getAttribute(&value, attribute, ordinal);
     return value;
   }
+  double getPeakBytesPerSecond() const {
+    return 2e3 * getAttribute(MemoryClockKilohertz) *
+           getAttribute(MemoryBusBits) / 8;
+  }
   bool isInForeignContext() const;
   Status watchUntilIdle();
   Result<double> measure(const std::function<Status()> &work);
@@ -85,8 +89,12 @@ Status CudaDevice::open(int index) {
   MOE_TRY(check(driver.getDevice(&ordinal, index)));
   MOE_TRY(check(driver.getBusId(place, sizeof(place), ordinal)));
   MOE_TRY(check(driver.getName(name, sizeof(name), ordinal)));
-  info = {name, getAttribute(Multiprocessors),
-          10 * getAttribute(CapabilityMajor) + getAttribute(CapabilityMinor),
+  info = {name,
+          getAttribute(Multiprocessors),
+          {10 * getAttribute(CapabilityMajor) + getAttribute(CapabilityMinor),
+           getAttribute(Multiprocessors), getAttribute(SharedBytesOfProcessor),
+           getAttribute(L2Bytes), getAttribute(ClockKilohertz) / 1000,
+           static_cast<int64_t>(getPeakBytesPerSecond() / 1e9)},
           place};
   MOE_TRY(check(driver.retainContext(&context, ordinal)));
   MOE_TRY(check(driver.setContext(context)));
@@ -133,16 +141,17 @@ Status CudaDevice::select(std::optional<void *> given) {
 /// sustains.
 Result<Ceilings> CudaDevice::getCeilings(const GemmUnit &unit) {
   constexpr double kFmaFlopsPerCycle = 256;
-  const GpuArch *arch = chooseGpuArch(info.computeCapability);
+  const GpuArch *arch = chooseGpuArch(info.gpu);
   if (!arch)
     return fail("no target runs on ", info.name);
-  const GpuDevice &model = arch->getReferenceDevice();
-  double flopsPerCycle = unit.usesTensorCores
+  const GpuDevice *row = identifyGpu(info.gpu);
+  const GpuDevice &model = row ? *row : arch->getReferenceDevice();
+  double flopsPerCycle = !unit.usesTensorCores ? kFmaFlopsPerCycle
+                         : arch->has(GpuFeature::Wgmma)
                              ? static_cast<double>(arch->tensorFlopsPerCycle) *
                                    model.tensorCoreShare
-                             : kFmaFlopsPerCycle;
-  return Ceilings{2e3 * getAttribute(MemoryClockKilohertz) *
-                      getAttribute(MemoryBusBits) / 8 * model.readShare,
+                             : model.mmaSyncFlopsPerCycle;
+  return Ceilings{getPeakBytesPerSecond() * model.readShare,
                   1e3 * getAttribute(ClockKilohertz) * info.processors *
                       flopsPerCycle};
 }
@@ -164,9 +173,16 @@ Result<Buffer> CudaDevice::allocate(size_t bytes, const std::string &purpose) {
 Status CudaDevice::checkCanRun(const Manifest &manifest) const {
   if (manifest.gpuKernels.empty() || !manifest.arch)
     return fail("the module was compiled for a CPU");
-  if (!manifest.arch->runsOn(info.computeCapability))
+  if (!manifest.arch->runsOn(info.gpu.capability))
     return fail("the module was compiled for ", manifest.arch->name, ", which ",
                 info.name, " cannot run");
+  int room = getAttribute(SharedBytesOfBlock);
+  for (const Manifest::GpuKernel &kernel : manifest.gpuKernels)
+    if (kernel.sharedBytes > room)
+      return fail("the module was compiled for ", manifest.arch->name,
+                  ", which ", info.name, " cannot run: a block needs ",
+                  kernel.sharedBytes, " bytes of shared memory, and gets ",
+                  room);
   return {};
 }
 

@@ -20,7 +20,7 @@ public:
       driver.unloadModule(image);
   }
 
-  Status load();
+  Status load(bool takesCubins);
   bool canRecord() const { return driver.addEdges && !stream.isForeign; }
   Status record(const ForwardArguments &arguments, KernelChain &into) {
     chain = &into;
@@ -47,11 +47,11 @@ private:
 
 } // namespace
 
-Status CudaExecutor::load() {
+Status CudaExecutor::load(bool takesCubins) {
   for (const GpuImage &source : module.images) {
     Handle image = nullptr;
     // An assembler that is newer than the driver makes cubins that it refuses.
-    if (source.cubin.empty() ||
+    if (!takesCubins || source.cubin.empty() ||
         driver.loadModule(&image, source.cubin.data()) != 0)
       MOE_TRY(driver.check(driver.loadModule(&image, source.ptx.c_str()),
                            "loading the kernels"));
@@ -130,7 +130,8 @@ Status CudaExecutor::encodeTensorMap(void *map, const TensorMap &tensor) {
 Result<std::unique_ptr<Executor>>
 cuda::loadExecutor(Device &device, const Stream &stream, const Module &module) {
   auto executor = std::make_unique<CudaExecutor>(device, stream, module);
-  MOE_TRY(executor->load());
+  MOE_TRY(executor->load(
+      module.manifest.arch->isNativeTo(device.getInfo().gpu.capability)));
   return executor;
 }
 

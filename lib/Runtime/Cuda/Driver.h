@@ -58,8 +58,11 @@ enum DeviceAttribute : uint8_t {
   Multiprocessors = 16,
   MemoryClockKilohertz = 36,
   MemoryBusBits = 37,
+  L2Bytes = 38,
   CapabilityMajor = 75,
   CapabilityMinor = 76,
+  SharedBytesOfProcessor = 81,
+  SharedBytesOfBlock = 97,
 };
 
 struct LaunchAttribute {

@@ -27,7 +27,7 @@ bool moe::shouldDiscard(FusedGemmOp op, int64_t numTokens, TargetAttr target) {
   SmallVector<SpentRows> spent = listRowsBackTo(op);
   if (spent.empty() || !target.has(GpuFeature::Discard))
     return false;
-  const int64_t mostBytes = 8 * target.getArch()->getReferenceDevice().l2Bytes;
+  const int64_t mostBytes = 8 * target.describeGpu().l2Bytes;
   Value ids = op.getPlan().getDefiningOp<SortOp>().getIds();
   int64_t numRows = getMaxTokensOf(ids, numTokens) * getWidth(ids.getType());
   auto getBytes = [&](const SpentRows &own) {

@@ -18,9 +18,9 @@ static Speed getSpeed(const Machine &machine) {
 
 Forecaster::Forecaster(MLIRContext *context, const Machine &machine)
     : machine(machine),
-      target(TargetAttr::get(context, machine.arch,
-                             static_cast<int64_t>(machine.processors),
-                             int64_t{128}, CpuUnit::Simd)),
+      target(TargetAttr::get(
+          context, machine.arch, static_cast<int64_t>(machine.processors),
+          int64_t{128}, CpuUnit::Simd, StringRef(), 0, 0, 0)),
       speed(getSpeed(machine)) {
   context->loadDialect<GemmDialect>();
 }

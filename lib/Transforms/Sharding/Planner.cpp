@@ -117,7 +117,7 @@ Result<OwningOpRef<ModuleOp>> Planner::prepare(const Sharding &sharding) {
   MOE_TRY(applySharding(*copy, sharding));
   PassManager passes(layer.getContext());
   passes.addPass(createMoeFuse());
-  passes.addPass(createMoeQuantizeInputs());
+  passes.addPass(createMoeQuantizeInputs({std::string(machine.arch->name)}));
   if (failed(passes.run(*copy)))
     return fail("the sharded layer is not valid");
   return copy;

@@ -252,7 +252,9 @@ def check_refused_peer_memory():
 
 def check_python_without_peer_access():
     """torch cannot use the simulator, so a stand-in describes the GPU and the group."""
-    gpu = SimpleNamespace(major=9, minor=0, multi_processor_count=3)
+    unknown = ["L2_cache_size", "clock_rate", "memory_clock_rate", "memory_bus_width"]
+    gpu = SimpleNamespace(major=9, minor=0, multi_processor_count=3, **dict.fromkeys(unknown, 0))
+    gpu.shared_memory_per_multiprocessor = 233472
     answers = {"device_count.return_value": 1, "get_device_properties.return_value": gpu}
     sys.modules["torch"] = mock.Mock(cuda=mock.Mock(**answers))
     ranks = mock.Mock(rank=rank, size=size, gather=gather, describe=lambda: {"ranks": size})
