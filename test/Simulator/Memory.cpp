@@ -60,7 +60,8 @@ static bool addAtomically(Block &block, Thread &thread, const Instruction &i) {
   std::byte *place = locateForWriting(block, thread, i, i[1], sizeof(uint32_t));
   uint32_t old = 0;
   std::memcpy(&old, place, sizeof(old));
-  uint32_t sum = old + thread.read32(i[2]);
+  uint32_t operand = thread.read32(i[2]);
+  uint32_t sum = i.has("add") ? old + operand : old < operand ? old + 1 : 0;
   std::memcpy(place, &sum, sizeof(sum));
   thread.write(i[0], old);
   return true;
@@ -85,7 +86,7 @@ Handler simulator::findMemoryAccess(const Instruction &i) {
     return discard;
   if (i.parts[0] == "cp" && i.has("prefetch"))
     return prefetch;
-  if (i.parts[0] == "atom" && i.has("add") && i.has("u32"))
+  if (i.parts[0] == "atom" && (i.has("add") || i.has("inc")) && i.has("u32"))
     return addAtomically;
   static const std::map<std::pair<std::string, unsigned>, Handler> kByWidth{
       {{"ld", 8}, load<1>},   {{"ld", 16}, load<2>}, {{"ld", 32}, load<4>},

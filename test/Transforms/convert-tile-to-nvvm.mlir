@@ -127,7 +127,7 @@ module @direct attributes {moe.target = #moe.target<arch = sm_90a, processors = 
 // CHECK:           nvvm.cluster.arrive
 // CHECK:           %[[POLICY:.+]] = llvm.inline_asm {{.*}}L2::evict_first
 // CHECK:           nvvm.cp.async.bulk.tensor{{.*}} multicast_mask = %{{.+}} l2_cache_hint = %[[POLICY]]
-// CHECK:           atom.global.add
+// CHECK:           atom.global.inc
 // CHECK:           wgmma.mma_async.sync.aligned.m64n16k16
 // CHECK:           barrier.cta.arrive
 module @pairs attributes {moe.target = #moe.target<arch = sm_90a, processors = 5>} {

@@ -24,7 +24,12 @@ public:
 
   bool has(GpuFeature feature) const { return target.has(feature); }
 
-  Val threadId() { return make<NVVM::ThreadIdXOp>(getI32Type()); }
+  Val threadId() {
+    return threadStandIn ? threadStandIn
+                         : make<NVVM::ThreadIdXOp>(getI32Type());
+  }
+  /// What `threadId` gives in place of the register, unless it is null.
+  Val threadStandIn;
   Val blockId() { return make<NVVM::BlockIdXOp>(getI32Type()); }
   Val numBlocks() { return make<NVVM::GridDimXOp>(getI32Type()); }
   Val laneId() { return threadId() % kWarpSize; }

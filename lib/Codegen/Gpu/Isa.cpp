@@ -331,9 +331,10 @@ Val ptx::waitUntilAbove(GpuBuilder &b, Val address, Val old) {
       {address, old}, b.getI32Type())[0];
 }
 
-/// The ops for these two would branch, in place of a predicate.
+/// The ops for these two would branch, in place of a predicate. ptxas would
+/// merge a warp's additions, and wait at once to share their result out.
 Val ptx::fetchAndIncrement(GpuBuilder &b, Value pointer, Val condition) {
-  return emitPtx(b, "@$2 atom.global.add.u32 $0, [$1], 1;",
+  return emitPtx(b, "@$2 atom.global.inc.u32 $0, [$1], 0x7fffffff;",
                  {b.wrap(pointer), condition}, b.getI32Type())[0];
 }
 

@@ -25,8 +25,9 @@ static Space listShapes(const GemmProblem &problem, const FieldValues &forced) {
   int64_t least = types.getLeastStageDepth();
   space.vary(&Schedule::tileK, {least, 2 * least, 4 * least});
   space.varyBy(&Schedule::tileRows, [](const Schedule &s) {
-    return s.warpsM == 2 ? Space::Choices{64, 96, 128, 160, 192, 256}
-                         : Space::Choices{8, 16, 32, 48, 64, 96, 128, 144, 160};
+    return s.warpsM == 2
+               ? Space::Choices{64, 96, 128, 192, 256}
+               : Space::Choices{8, 16, 32, 48, 64, 80, 96, 112, 128, 144};
   });
   space.vary(&Schedule::tileColumns, {64, 128, 256});
   space.varyBy(&Schedule::rowStep, [](const Schedule &s) {
@@ -84,6 +85,17 @@ static std::string findViolation(const Schedule &schedule,
   return {};
 }
 
+/// ptxas keeps more partial sums than the count of registers allows for, the
+/// more so the longer a step is.
+static bool maySpill(const Schedule &schedule, const MmaTypes &types) {
+  constexpr int64_t kMostSums = 64;
+  return types.getPromotionDepth() &&
+         schedule.getFragments().getNumAccumulators() *
+                 llvm::divideCeilSigned(schedule.tileK,
+                                        2 * types.getSliceDepth()) >
+             kMostSums;
+}
+
 /// Those of a block.
 static SmallVector<int64_t> listTileWidths(const Schedule &schedule) {
   return llvm::map_to_vector(schedule.listWidths(), [&](int64_t width) {
@@ -103,6 +115,7 @@ public:
   Candidates listCandidates(CostModel &model,
                             const FieldValues &forced) const override {
     Space space = listShapes(model.getProblem(), forced);
+    MmaTypes types(model.getProblem().types);
     Candidates candidates;
     for (Schedule &schedule : space.schedules) {
       std::string violation = findViolation(schedule, model);
@@ -110,7 +123,8 @@ public:
         complete(schedule, space, model, listTileWidths(schedule));
         violation = findViolation(schedule, model);
       }
-      tryCandidate(candidates, schedule, violation, model);
+      tryCandidate(candidates, schedule, violation, model,
+                   violation.empty() && maySpill(schedule, types));
     }
     return candidates;
   }

@@ -11,10 +11,18 @@
 #include "Codegen/Gemm/PersistentKernel.h"
 #include "Codegen/Gemm/Widths.h"
 #include "Codegen/Sm80/Mainloop.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::sm80;
+
+/// The thread's index, in a form that seems to change with `stage`. Compilers
+/// would otherwise work out an epilogue's addresses once for all tiles, and
+/// keep them in registers that the mainloop needs.
+static Val disguiseThread(GpuBuilder &b, const Schedule &schedule, Val stage) {
+  return ptx::copy(b, b.threadId(), stage >> 16) % (schedule.warps * kWarpSize);
+}
 
 static Position emitTile(GpuBuilder &b, GemmTile tile, Mainloop &mainloop,
                          Loader &loader, Val sharedBase,
@@ -23,6 +31,8 @@ static Position emitTile(GpuBuilder &b, GemmTile tile, Mainloop &mainloop,
   SharedLayout layout(schedule, tile.types);
   FragmentLayout fragments = schedule.getFragments();
   Val zero = b.i32(0);
+  llvm::SaveAndRestore disguise(b.threadStandIn,
+                                disguiseThread(b, schedule, start.stage));
   Val group =
       schedule.getNumWarpgroups() == 1 ? zero : b.threadId() / kWarpgroupSize;
   Share share{group, zero, {}};

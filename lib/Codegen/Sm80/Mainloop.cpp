@@ -96,11 +96,11 @@ Mainloop::Mainloop(GpuBuilder &b, const Schedule &schedule,
       numTerms(types.hasTerms() ? kNumTerms : 1),
       partials{"part", types.rowType.isInteger()} {
   if (types.getPromotionDepth())
-    ptx::declare(b, partials, numPanels * schedule.getPartRows(types) / 2);
+    ptx::declare(b, partials, numPanels * Schedule::getPartRows(types) / 2);
 }
 
 SmallVector<Mainloop::Part> Mainloop::listParts(int64_t width) const {
-  int64_t rows = schedule.getPartRows(types);
+  int64_t rows = Schedule::getPartRows(types);
   SmallVector<Part> parts;
   for (int64_t depth = 0; depth < schedule.tileK;
        depth += Schedule::getPartDepth(types))
@@ -166,6 +166,11 @@ Position Mainloop::emit(const GemmTile &tile, const Share &share, int64_t width,
                         Loader &loader, const Position &start) {
   SmallVector<Part> parts = listParts(width);
   size_t numCopying = countCopyingParts(schedule, width, parts.size());
+  // Within a long run of code, ptxas loads and multiplies so far ahead of the
+  // sums that it spills.
+  int64_t runMmas = types.getPromotionDepth() ? 32 : 64;
+  size_t partsInRun = llvm::divideCeil(
+      runMmas, numSteps * numPanels * numTerms * parts[0].numRows / 8);
   Operands operands = makeZeros(parts.back());
   Vals initial = start.pack();
   size_t numOwn = initial.size();
@@ -194,6 +199,9 @@ Position Mainloop::emit(const GemmTile &tile, const Share &share, int64_t width,
       operands = next;
       if (i + 1 == numCopying)
         at.cursor = loader.advance(at.cursor);
+      else if (i + 1 < parts.size() &&
+               (i < numCopying ? i + 1 : i + 1 - numCopying) % partsInRun == 0)
+        ptx::finishComputing(b, {}, at.stage >> 16);
     }
     at.stage = select(at.stage == schedule.stages - 1, b.i32(0), at.stage + 1);
     Vals results = at.pack();

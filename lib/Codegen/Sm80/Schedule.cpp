@@ -53,7 +53,7 @@ std::string Schedule::findViolation(const MmaTypes &types) const {
     return "expected a multiple of 16 rows, from 32 on, to quantise the output";
   // The rest of a thread's are for addresses, and for its place among the
   // tiles.
-  constexpr int64_t kOtherRegisters = 48;
+  constexpr int64_t kOtherRegisters = 56;
   constexpr int64_t kProcessorRegisters = 65536;
   int64_t room =
       std::min<int64_t>(256, kProcessorRegisters /
@@ -83,12 +83,9 @@ int64_t Schedule::getPartDepth(const MmaTypes &types) {
 }
 
 /// A part's MMAs should last as long as the next part's loads. Few rows will do
-/// for that, and leave the registers to the sums.
-int64_t Schedule::getPartRows(const MmaTypes &types) const {
-  constexpr int64_t kPartMmas = 16;
-  int64_t steps = getPartDepth(types) * types.getRowBytes() / kStepBytes;
-  int64_t rows = 8 * kPartMmas / (getFragments().getNumPanels() * steps);
-  return std::clamp<int64_t>(rows, 16, 32);
+/// for that, and leave the registers to the sums. Promoted parts are deeper.
+int64_t Schedule::getPartRows(const MmaTypes &types) {
+  return types.getPromotionDepth() ? 16 : 32;
 }
 
 int64_t Schedule::getNumRegisters(const MmaTypes &types) const {
@@ -98,13 +95,15 @@ int64_t Schedule::getNumRegisters(const MmaTypes &types) const {
   int64_t rows = std::min(getPartRows(types), fragments.rows);
   int64_t operands = 4 * panels * steps * (types.hasTerms() ? kNumTerms : 1) +
                      rows / 4 * steps;
-  // Partial sums, and the scales of two parts.
-  int64_t promotion =
-      types.getPromotionDepth() ? panels * (rows / 2 + 4) + rows / 2 : 0;
+  // Partial sums and scales, of the parts that ptxas interleaves.
+  int64_t promotion = types.getPromotionDepth() ? 24 + 8 * panels : 0;
   // A block of weights as it is stored, with its scales or its table.
   int64_t stored = types.isCompressed ? 16 : types.dequantises() ? 8 : 0;
   if (types.format && types.format->isActOrder)
     stored = 48;
+  // ptxas loads the next block of a deeper stage early.
+  if (tileK > types.getLeastStageDepth())
+    stored *= 2;
   // Those of the rows that a thread copies.
   int64_t sources = llvm::divideCeilSigned(tileRows, 4 * warps);
   return fragments.getNumAccumulators() + 2 * operands + promotion +

@@ -45,7 +45,7 @@ struct Schedule : GemmTiling {
   /// A warp multiplies a stage in *parts* of this depth and these many rows,
   /// and loads each part's operands while the one before it runs.
   static int64_t getPartDepth(const MmaTypes &types);
-  int64_t getPartRows(const MmaTypes &types) const;
+  static int64_t getPartRows(const MmaTypes &types);
   /// A thread's registers for its sums and its operands.
   int64_t getNumRegisters(const MmaTypes &types) const;
   /// What a block can have of its multiprocessor's.
