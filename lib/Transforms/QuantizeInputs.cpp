@@ -35,10 +35,17 @@ static QuantizeOp getQuantiser(Value input, FusedGemmOp like, Operation *user) {
                             scaling);
 }
 
-static bool needsQuantiser(Operation *op) {
-  auto gemm = dyn_cast<FusedGemmOp>(op);
-  return gemm && !gemm.getScales() && gemm.getFirstWeight().getInputs();
-}
+namespace {
+struct NeedsQuantiser {
+  bool widensFp8;
+
+  bool operator()(Operation *op) const {
+    auto gemm = dyn_cast<FusedGemmOp>(op);
+    return gemm && !gemm.getScales() && gemm.getFirstWeight().getInputs() &&
+           !(widensFp8 && gemm.getFirstWeight().asksForFp8());
+  }
+};
+} // namespace
 
 static void feed(FusedGemmOp gemm, ValueRange quantised) {
   gemm.getInputMutable().assign(quantised[0]);
@@ -47,7 +54,7 @@ static void feed(FusedGemmOp gemm, ValueRange quantised) {
 
 /// Sends quantised values and scales, and the floats only if something else
 /// reads them.
-static void quantiseBeforeSending(SendOp send) {
+static void quantiseBeforeSending(SendOp send, NeedsQuantiser needsQuantiser) {
   SetVector<Value> sent;
   SmallVector<std::pair<FusedGemmOp, QuantizeOp>> gemms;
   for (auto [operand, received] :
@@ -91,30 +98,18 @@ static void quantiseBeforeSending(SendOp send) {
   send.erase();
 }
 
-static void dropInputs(WeightOp weight) {
-  weight.removeInputsAttr();
-  if (ArrayAttr views = weight.getViewsAttr())
-    weight.setViewsAttr(ArrayAttr::get(
-        weight.getContext(), llvm::filter_to_vector(views, [](Attribute view) {
-          return !isInputScale(cast<ViewAttr>(view).getPlane());
-        })));
-}
-
 namespace {
 struct QuantizeInputs : moe::impl::MoeQuantizeInputsBase<QuantizeInputs> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (const moert::GpuArch *arch = moert::findGpuArch(target);
-        arch && arch->widensFp8())
-      for (WeightOp weight : getOperation().getOps<WeightOp>())
-        if (weight.asksForFp8())
-          dropInputs(weight);
+    const moert::GpuArch *arch = moert::findGpuArch(target);
+    NeedsQuantiser needsQuantiser{arch && arch->widensFp8()};
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       if (failed(verifyLayerFunction(function)))
         return signalPassFailure();
       for (SendOp send : llvm::to_vector(function.getOps<SendOp>()))
-        quantiseBeforeSending(send);
+        quantiseBeforeSending(send, needsQuantiser);
       for (FusedGemmOp gemm : function.getOps<FusedGemmOp>())
         if (needsQuantiser(gemm))
           feed(gemm, getQuantiser(gemm.getInput(), gemm, gemm)->getResults());

@@ -12,7 +12,12 @@ from moe_mlir import Experts, Options, PackedTensors
 from moe_mlir._compiler import describe_path, send_request
 from moe_mlir._experts import _describe_model
 
-CAPABILITIES = {"simulated": 90, "simulated-plain": 75}
+CAPABILITIES = {
+    "simulated": 90,
+    "simulated-sm_80": 80,
+    "simulated-sm_120": 120,
+    "simulated-plain": 75,
+}
 
 
 @dataclass

@@ -21,10 +21,15 @@ from moe_mlir import ClampedSwiglu, Format, Layer, Options, Routing
 from moe_mlir._compiler import send_request
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
-on_all_targets = pytest.mark.parametrize("run", ["cpu", *CAPABILITIES, CUDA], indirect=True)
-pytestmark = pytest.mark.filterwarnings("ignore:the plain lowering")
+#: Any GPU from Ampere on runs the code of sm_80, as long as its blocks fit.
+MMA = pytest.param("mma", marks=pytest.mark.gpu)
+on_all_targets = pytest.mark.parametrize(
+    "run", ["cpu", "simulated", "simulated-sm_80", "simulated-plain", CUDA], indirect=True
+)
+pytestmark = pytest.mark.filterwarnings("ignore:the plain lowering", "ignore:the activations keep")
 #: Of 8 bits and fewer. The width is no multiple of a block of scales.
 QUANTISED_SIZES = 3, 256, 192
+WEIGHTS_ONLY = Scheme(Format(codec="e4m3", block=(1, 32)))
 
 
 @pytest.fixture
@@ -39,6 +44,10 @@ def run(request, build_dir, tmp_path, monkeypatch):
         if torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("needs a Hopper GPU")
         return functools.partial(run_module, 90, tmp_path)
+    if request.param == "mma":
+        if torch.cuda.get_device_capability() < (8, 0):
+            pytest.skip("needs a GPU from Ampere on")
+        return functools.partial(run_module, 80, tmp_path)
     if request.param not in CAPABILITIES:
         return functools.partial(run_in_torch, request.param)
     # The simulator reads only PTX.
@@ -136,9 +145,7 @@ def test_compressed_weights_unpack_to_every_bit_pattern(run, compact):
 @pytest.mark.parametrize("packed", [False, True], ids=["in-place", "packed"])
 @pytest.mark.parametrize("arrange", [None, transposed], ids=["plain", "transposed"])
 def test_experts_of_f32_take_tokens_of_bf16(run, arrange, packed):
-    case = Case((3, 200, 88), arrange=arrange, packed=packed)
-    case.tensors = {name: tensor.float() for name, tensor in case.tensors.items()}
-    check(run, case)
+    check(run, widen(Case((3, 200, 88), arrange=arrange, packed=packed)))
 
 
 @pytest.mark.parametrize("arrange", [None, transposed])
@@ -281,6 +288,45 @@ def test_each_way_of_sharing_a_tile(run, name, schedule):
     check(functools.partial(run, schedule=SCHEDULES[schedule]), SCHEDULED[name](), (tokens,))
 
 
+MMA_SCHEDULES = {
+    "narrow": "tile_rows=8 tile_columns=128 tile_k=128 stages=2 warps=4 occupancy=1",
+    "wide": "tile_rows=32 tile_columns=256 stages=2 warps=8 warps_m=1 k_splits=2",
+}
+ON_MMA = SCHEDULED | {
+    "f32": lambda: widen(Case((2, 320, 168))),
+    "static-fp8": lambda: Case((2, 320, 144), scheme=BYTE_SCHEMES["fp8-tensor"]),
+    "packed-static-fp8": lambda: Case(
+        (2, 320, 144), scheme=BYTE_SCHEMES["fp8-tensor"], packed=True
+    ),
+    "fp8-groups": lambda: Case((2, 320, 160), scheme=WEIGHTS_ONLY, interleaved=True),
+    "int8": lambda: Case((2, 320, 144), scheme=BYTE_SCHEMES["int8"]),
+}
+
+
+def widen(case):
+    case.tensors = {name: tensor.float() for name, tensor in case.tensors.items()}
+    return case
+
+
+@pytest.mark.parametrize(
+    ("run", "schedule"),
+    [
+        ("simulated-sm_80", "narrow"),
+        ("simulated-sm_120", "wide"),
+        *(pytest.param("mma", name, marks=MMA.marks) for name in MMA_SCHEDULES),
+    ],
+    indirect=["run"],
+)
+@pytest.mark.parametrize("name", ON_MMA)
+def test_each_way_of_copying_without_tma(run, name, schedule):
+    # Weights of f32 leave room for half the columns.
+    forced = MMA_SCHEDULES[schedule]
+    if name == "f32":
+        forced = forced.replace("tile_columns=128", "tile_columns=64").replace("=256", "=128")
+    tokens = 12 if schedule == "narrow" else 40
+    check(functools.partial(run, schedule=forced), ON_MMA[name](), (tokens,))
+
+
 def check_each_number_of_rows(case):
     """The one expert gets every token. Up to 4 of them take a GEMV kernel."""
     batches = [case.draw_inputs(tokens) for tokens in (1, 2, 3, 4, 9)]
@@ -358,9 +404,13 @@ def test_cpu_gives_the_bits_of_loaded_weights(dtype, arrange):
         (lambda: Case(QUANTISED_SIZES, scheme=NIBBLE_SCHEMES["awq"], packed=True), ()),
         (lambda: Case(QUANTISED_SIZES, scheme=BYTE_SCHEMES["fp8-groups"], packed=True), ()),
         (lambda: Case(QUANTISED_SIZES, scheme=BYTE_SCHEMES["fp8-groups"]), ("gate_up", "down")),
+        (lambda: Case(QUANTISED_SIZES, scheme=WEIGHTS_ONLY), ()),
         (lambda: Case(arrange=lambda tensor: padded(tensor, 3)), ("gate_up", "down")),
         (lambda: Case((2, 64, 36), packed=True), ("down",)),
     ],
 )
 def test_query_names_the_gemms_without_tensor_cores(case, plain, tmp_path):
-    assert send_request(describe_request(case(), 90), str(tmp_path)).plain_gemms == plain
+    for capability in 80, 90:
+        assert (
+            send_request(describe_request(case(), capability), str(tmp_path)).plain_gemms == plain
+        )

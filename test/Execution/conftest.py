@@ -146,23 +146,24 @@ def on_gpu(moe_run, config):
 @pytest.fixture
 def run(moe_run, backend, idle_ptxas, pytestconfig):
     """moe-run on each back end in turn. `simulated-sm_80` and the like name their target."""
+    kind, _, variety = backend.partition("-")
+    if kind not in ("cuda", "simulated", "emulated") or backend == "emulated-plain":
+        return dataclasses.replace(moe_run, options=(BACKENDS | REFERENCE)[backend])
+    target = choose_target(pytestconfig, kind == "cuda")
+    if kind == "emulated":
+        return dataclasses.replace(moe_run, options=["--target", target, "--emulate"])
     if backend == "cuda":
         return on_gpu(moe_run, pytestconfig)
-    kind, _, target = backend.partition("-")
-    if target in CAPABILITIES:
-        run = dataclasses.replace(moe_run, options=["--target", target])
-    else:
-        run = dataclasses.replace(moe_run, options=(BACKENDS | REFERENCE)[backend])
-    if backend == "emulated":
-        run.options = ["--target", choose_target(pytestconfig, False), "--emulate"]
-    if kind not in ("cuda", "simulated"):
-        return run
-    run.target = "gpu" if target == "plain" else target or choose_target(pytestconfig, False)
+    if kind == "cuda" and target == "gpu":
+        pytest.skip("`cuda` runs the plain kernels on this GPU")
+    if variety == "mma":
+        target = "sm_89" if target == "sm_90a" else target
+    elif variety:
+        target = "gpu" if variety == "plain" else variety
+    # The simulator's own capability makes it choose the target.
+    option = "sm_75" if target == "gpu" else target if kind == "cuda" else "cuda"
+    run = dataclasses.replace(moe_run, options=["--target", option], target=target)
     if kind == "cuda":
-        # Their shared memory fits any GPU that has their instructions.
-        assert target in ("plain", "sm_86", "sm_89")
-        if compute_capability() < CAPABILITIES.get(target, 80):
-            pytest.skip(f"`cuda` runs the plain kernels on this GPU, or it cannot run {target}")
         return run
     folder = run.binary.parents[1] / "simulator"
     if not folder.is_dir():

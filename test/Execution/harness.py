@@ -34,8 +34,11 @@ BACKENDS = {
 # `simulated-plain` runs the same kernels as `emulated-plain`, further lowered. So the latter is
 # only for tests that need large batches, many multiprocessors or threads that race.
 USUAL_BACKENDS = [name for name in BACKENDS if name != "emulated-plain"]
-# The targets with tensor cores.
+# The targets with tensor cores. `simulated-sm_80` and the like are back ends too, and so is
+# `cuda-mma`: the GPU with `mma.sync`, which on Hopper means sm_89.
 CAPABILITIES = {"sm_80": 80, "sm_86": 86, "sm_89": 89, "sm_90a": 90, "sm_100": 100, "sm_120": 120}
+MMA_TARGETS = [name for name in CAPABILITIES if name != "sm_90a"]
+WITHOUT_FP8 = ["sm_80", "sm_86", "sm_100"]
 # For tests that name it as their back end.
 REFERENCE = {"reference": ["--target", "reference"]}
 

@@ -25,6 +25,7 @@ FAMILY_NAMES = [name for name in FIXTURE_NAMES if name not in BASIC_NAMES]
 FEW_RUNS = [
     ("cpu", "f32"),
     ("simulated", "bf16"),
+    ("simulated-sm_86", "bf16"),
     ("simulated-plain", "bf16"),
     ("cuda", "bf16"),
     ("cuda", "f32"),

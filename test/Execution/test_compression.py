@@ -10,7 +10,7 @@ from bf16_weights import draw_gaussian, draw_scattered, draw_with_outliers, writ
 from harness import GRID, Shape, write_layer
 from sharded import plan
 
-HOPPER = ["emulated", "simulated", "cuda"]
+TENSOR_CORES = ["emulated", "simulated", "cuda"]
 ALWAYS, NEVER = ["--compression", "always"], ["--compression", "never"]
 #: No size is a multiple of a block's.
 SHAPE = Shape(200, 88, 4, 2)
@@ -32,7 +32,8 @@ def is_compressed(moe_run, *args):
     return {line.split("@")[1].split(".")[0]: "compressed = true" in line for line in lines}
 
 
-@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.hopper
+@pytest.mark.parametrize("backend", TENSOR_CORES)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_output_has_the_bits_of_plain_weights(run, tmp_path, schedule):
     draws = [draw_gaussian, draw_with_outliers, draw_scattered, draw_with_outliers]
@@ -42,7 +43,8 @@ def test_output_has_the_bits_of_plain_weights(run, tmp_path, schedule):
     np.testing.assert_array_equal(compressed.view(np.uint16), plain.view(np.uint16))
 
 
-@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.hopper
+@pytest.mark.parametrize("backend", TENSOR_CORES)
 @pytest.mark.parametrize("consumers", [3, 4])
 def test_more_consumers_give_the_same_bits(run, tmp_path, consumers):
     draws = [draw_gaussian, draw_with_outliers, draw_scattered, draw_with_outliers]
@@ -55,7 +57,7 @@ def test_more_consumers_give_the_same_bits(run, tmp_path, consumers):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("backend", TENSOR_CORES)
 @pytest.mark.parametrize("order", ["sorted", "shuffled"])
 def test_every_finite_value_comes_back(run, tmp_path, order):
     """One-hot tokens read the weights out. Sorted values fit the tables; shuffled ones escape."""
@@ -73,7 +75,7 @@ def test_every_finite_value_comes_back(run, tmp_path, order):
     np.testing.assert_array_equal(run.apply(tokens, *layer, *ALWAYS), weights.T[:128])
 
 
-@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("backend", TENSOR_CORES)
 def test_infinities_and_nan_reach_only_their_own_rows(run, tmp_path):
     weights = draw_gaussian(np.random.default_rng(0), (64, 64))
     weights[[3, 20, 41], [5, 63, 0]] = np.inf, -np.inf, np.nan
@@ -107,7 +109,7 @@ def test_sharded_layers_have_the_bits_of_plain_weights(run, tmp_path, sharding):
     np.testing.assert_array_equal(compressed.view(np.uint16), plain.view(np.uint16))
 
 
-@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("backend", TENSOR_CORES)
 def test_experts_move_whatever_room_their_escapes_take(run, tmp_path):
     """Changing one slot adds records. Some changes later there is no room, and all start anew."""
     model = write_model(tmp_path / "model", [draw_scattered] + 3 * [draw_with_outliers], SHAPE)

@@ -15,7 +15,9 @@ SCHEDULES = [
     "",
     "tile_rows=8 tile_columns=64 tile_k=128 k_splits=3",
     pytest.param("tile_rows=32 tile_columns=128 ping_pong=1 tile_k=64", marks=pytest.mark.hopper),
-    pytest.param("tile_rows=96 tile_columns=256 cluster_size=2 tile_k=64", marks=pytest.mark.hopper),
+    pytest.param(
+        "tile_rows=96 tile_columns=256 cluster_size=2 tile_k=64", marks=pytest.mark.hopper
+    ),
 ]
 
 
@@ -50,7 +52,7 @@ def test_logits_have_the_accuracy_of_f32(run, tmp_path, schedule):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("backend", ["simulated"])
+@pytest.mark.parametrize("backend", ["simulated", "simulated-sm_80"])
 def test_the_terms_add_up_to_every_bit(run, tmp_path):
     """One-hot tokens read the weights out, over 60 orders of magnitude."""
     random = np.random.default_rng(0)

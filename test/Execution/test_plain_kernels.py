@@ -1,4 +1,4 @@
-"""The PTX that every GPU but Hopper gets: it assembles, and is what such a GPU is given."""
+"""The plain kernels: they assemble, and are what a Turing GPU is given."""
 
 import pytest
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import FIXTURES, Case, assert_close
+from harness import FIXTURES, LIMITS, WITHOUT_FP8, Case, assert_close
 
 FOLDER = FIXTURES / "quantised"
 NAMES = sorted(path.name for path in FOLDER.iterdir())
@@ -15,9 +15,11 @@ def test_decodes_as_its_library_does(run, name):
     assert_close(run.output(*stored.args, "--dtype", "f32"), stored.expected, 1e-5)
 
 
-@pytest.mark.parametrize("backend", ["simulated", "cuda"])
+@pytest.mark.parametrize("backend", ["simulated", "simulated-sm_80", "cuda", "cuda-mma"])
 @pytest.mark.parametrize("name", NAMES)
 def test_on_a_gpu(run, name):
     stored = Case(FOLDER / name)
     limit = run.get_limit(stored.model, dtype="bf16")
+    if run.target in WITHOUT_FP8 and "int8" not in name:
+        limit = LIMITS["bf16"]
     assert_close(run.output(*stored.args, "--dtype", "bf16"), stored.expected, limit)

@@ -5,14 +5,14 @@ import json
 import numpy as np
 import pytest
 
-from harness import EXAMPLE, FIXTURES, LIMITS, Case, Shape, assert_close
+from harness import EXAMPLE, FIXTURES, LIMITS, WITHOUT_FP8, Case, Shape, assert_close
 from quantised import CONVERSIONS, FORMATS, ONE_PART, SCHEDULES, SCHEMES, fp4, write_checkpoints
 from sharded import EXCHANGES, case, plan
 
-ON_HOPPER = ["simulated", "cuda"]
+ON_GPU = ["simulated", "cuda"]
 
 
-@pytest.mark.parametrize("backend", ON_HOPPER, indirect=True)
+@pytest.mark.parametrize("backend", ON_GPU, indirect=True)
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.hopper
 def test_forced_schedules(run, backend, tmp_path, name):
@@ -34,9 +34,11 @@ def test_plain_lowering_reads_each_layout(run, tmp_path, name):
     run.check(config, [30], limit=run.get_limit(config, dtype="bf16"))
 
 
-@pytest.mark.parametrize("backend", ["cpu", *ON_HOPPER], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", *ON_GPU], indirect=True)
 @pytest.mark.parametrize("name", ["fp4", "awq", "fp8-weights-only"])
 def test_fp8_activations_on_request(run, tmp_path, name):
+    if run.target in WITHOUT_FP8:
+        pytest.skip("this target refuses the option")
     quantised, floats = write_checkpoints(tmp_path, name, shape=Shape(288, 160, 2, 1))
     tokens = np.random.default_rng(0).standard_normal((70, 288))
     expected = run.reference().apply(tokens, floats)
@@ -61,7 +63,7 @@ def test_fp8_activations_are_refused(cpu, tmp_path, name, options, cause):
     assert cause in cpu.refuse(config, "--fp8-activations", *options)
 
 
-@pytest.mark.parametrize("backend", ON_HOPPER, indirect=True)
+@pytest.mark.parametrize("backend", ON_GPU, indirect=True)
 @pytest.mark.parametrize("schedule", ["", ONE_PART])
 def test_fp4_exponents_far_below_their_rows_largest(run, monkeypatch, tmp_path, schedule):
     """Tokens that miss the largest group meet only 2^-11 of it. A group of zeros is no larger."""
@@ -83,7 +85,7 @@ def test_fp4_exponents_far_below_their_rows_largest(run, monkeypatch, tmp_path, 
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("backend", ["cpu", *ON_HOPPER], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", *ON_GPU], indirect=True)
 @pytest.mark.parametrize(("name", "limit"), CONVERSIONS.items())
 def test_conversion_reports_its_cost(run, tmp_path, name, limit):
     config = Shape(256, 144, 3, 2).write_config(tmp_path)
@@ -104,7 +106,7 @@ def test_conversion_of_each_layout(cpu, name):
     assert cpu.report(*options, "--check")["runs"][0]["check"]["passed"]
 
 
-@pytest.mark.parametrize("backend", ["cpu", *ON_HOPPER], indirect=True)
+@pytest.mark.parametrize("backend", ["cpu", *ON_GPU], indirect=True)
 @pytest.mark.parametrize("name", ["fp8", "int8"])
 def test_rows_keep_to_their_own_scales(run, tmp_path, name):
     """Zeros, an outlier, tiny values and NaN, beside ordinary rows."""
@@ -121,9 +123,11 @@ def test_rows_keep_to_their_own_scales(run, tmp_path, name):
         assert_close(row[None], wanted[None], 1.5 * CONVERSIONS[name])
 
 
-@pytest.mark.parametrize("backend", ON_HOPPER, indirect=True)
+@pytest.mark.parametrize("backend", ON_GPU, indirect=True)
 @pytest.mark.parametrize("name", ["fp8-block", "int8"])
 def test_fused_quantiser_gives_the_same_bits(run, tmp_path, name):
+    if run.target in WITHOUT_FP8 and name == "fp8-block":
+        pytest.skip("this target rounds no activation to fp8")
     config = Shape(128, 208, 2, 1).write_config(tmp_path, quantization_config=SCHEMES[name])
     args = [config, "--tokens", 70]
     outputs = []
@@ -135,7 +139,7 @@ def test_fused_quantiser_gives_the_same_bits(run, tmp_path, name):
     assert outputs[0] == outputs[1]
 
 
-@pytest.mark.parametrize("backend", ON_HOPPER, indirect=True)
+@pytest.mark.parametrize("backend", ON_GPU, indirect=True)
 @pytest.mark.parametrize("name", ["fp8", "w4a16"])
 def test_batch_invariant(run, tmp_path, name):
     """Few rows take other instructions than many."""

@@ -3,7 +3,7 @@
 import json
 import random
 
-from harness import FIXTURE_NAMES, FIXTURES
+from harness import FIXTURE_NAMES, FIXTURES, MMA_TARGETS
 from quantised import CONVERSIONS
 from sharded import DISPATCHERS, case, plan
 
@@ -18,7 +18,9 @@ def pytest_generate_tests(metafunc):
     for seed in range(metafunc.config.getoption("--random-layers")):
         name = backends[seed % len(backends)]
         on_gpu = ["cuda", "cuda-plain"] if name == "simulated-plain" else ["cuda"]
-        cases += [case(backend, seed) for backend in (name, *on_gpu)]
+        other = f"simulated-{MMA_TARGETS[seed // len(backends) % len(MMA_TARGETS)]}"
+        also = [other] if name.startswith("emulated") else []
+        cases += [case(backend, seed) for backend in (name, *also, *on_gpu)]
     metafunc.parametrize(("backend", "seed"), cases)
 
 

@@ -7,6 +7,7 @@ from subprocess import PIPE, STDOUT
 import pytest
 
 from harness import DEADLINE_SECONDS, FIXTURE_NAMES, FIXTURES, Case, Shape
+from mma_schedules import MMA_SCHEDULES
 from quantised import SCHEMES
 from sharded import DISPATCHERS, EXCHANGES, plan
 
@@ -44,32 +45,36 @@ IN_TURN = ["--force-synchronization-limit", "1"]
 
 @pytest.fixture
 def sanitize(cuda, cuda_tool, tool, private_cache):
-    def start(args, options):
+    def start(run, args, options):
         launcher = [cuda_tool("compute-sanitizer"), "--tool", tool, "--error-exitcode", "9"]
-        command = [*launcher, *options, *cuda.command(*args)]
+        command = [*launcher, *options, *run.command(*args)]
         return subprocess.run(
             command, stdout=PIPE, stderr=STDOUT, text=True, timeout=DEADLINE_SECONDS
         )
 
-    def check_barriers(args, barriers, options):
+    def check_barriers(run, args, barriers, options):
         """The room that synccheck needs for barriers varies from run to run. With too little, it
         says so and its verdict is void, so it starts again with twice as much. Its tables can
         fill most of an H100, so its runs take turns."""
         with open(private_cache.with_name("synccheck.lock"), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             while True:
-                result = start(args, ["--num-cuda-barriers", str(barriers), *options])
+                result = start(run, args, ["--num-cuda-barriers", str(barriers), *options])
                 if OVERFLOW not in result.stdout or barriers >= MOST_BARRIERS:
                     return result
                 barriers *= 2
 
-    def sanitize(*args, barriers=2048, options=()):
+    def sanitize(*args, barriers=2048, options=(), run=cuda):
         is_synccheck = tool == "synccheck"
-        result = check_barriers(args, barriers, options) if is_synccheck else start(args, options)
+        result = (
+            check_barriers(run, args, barriers, options)
+            if is_synccheck
+            else start(run, args, options)
+        )
         assert result.returncode == 0, result.stdout
         assert OVERFLOW not in result.stdout
         assert "ERROR SUMMARY: 0 errors" in result.stdout
-        cuda.assert_target(result.stdout)
+        run.assert_target(result.stdout)
 
     return sanitize
 
@@ -101,6 +106,17 @@ def test_chosen_schedules(sanitize, tmp_path, dtype):
 def test_forced_schedules(sanitize, tmp_path, compression):
     options = [f"--compression={compression}", *(f"--schedule={fields}" for fields in SCHEDULES)]
     sanitize(SHAPE.write_config(tmp_path), "--tokens", "1,420", "--check", *options)
+
+
+@both_tools
+@pytest.mark.parametrize("backend", ["cuda-mma"])
+@pytest.mark.parametrize("compression", ["always", "never"])
+def test_forced_schedules_of_mma_sync(sanitize, run, tmp_path, compression):
+    options = [
+        f"--compression={compression}",
+        *(f"--schedule={fields}" for fields in MMA_SCHEDULES),
+    ]
+    sanitize(SHAPE.write_config(tmp_path), "--tokens", "1,420", "--check", *options, run=run)
 
 
 @both_tools

@@ -161,7 +161,7 @@ static Handler specialise(Type type) {
     return computeAs<Operation, Type::Signed, 32>;
   if (type.kind == Type::Signed && type.bits == 64)
     return computeAs<Operation, Type::Signed, 64>;
-  if (type.kind == Type::Float && type.bits == 32)
+  if (type.kind == Type::Float && type.bits == 32 && !type.isPair)
     return computeAs<Operation, Type::Float, 32>;
   if (type.kind == Type::BFloat && !type.isPair)
     return computeAs<Operation, Type::BFloat, 16>;

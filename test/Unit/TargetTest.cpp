@@ -18,9 +18,14 @@ static std::string_view nameFor(int capability) {
 
 TEST(GpuSpec, ChoosesTheBestArchThatAGpuRuns) {
   EXPECT_EQ(nameFor(90), "sm_90a");
-  // Later GPUs cannot run sm_90a either.
   for (int capability : {75, 80, 86, 89, 100, 120})
-    EXPECT_EQ(nameFor(capability), "sm_75") << capability;
+    EXPECT_EQ(nameFor(capability), "sm_" + std::to_string(capability));
+  EXPECT_EQ(nameFor(87), "sm_86");
+  EXPECT_EQ(nameFor(103), "sm_100");
+  EXPECT_EQ(nameFor(121), "sm_120");
+  EXPECT_EQ(nameFor(150), "sm_120");
+  // It has sm_100's instructions, but not its shared memory.
+  EXPECT_EQ(chooseGpuArch({110, 20, /*sharedBytes=*/102400})->name, "sm_89");
   for (int capability : {0, 61, 70, 72})
     EXPECT_EQ(nameFor(capability), "none") << capability;
 }
@@ -33,6 +38,20 @@ TEST(GpuSpec, FindsAnArchByItsNameOrItsLabel) {
     EXPECT_EQ(findGpuArch(name), nullptr) << name;
   EXPECT_TRUE(findGpuArch("sm_90a")->has(GpuFeature::Pdl));
   EXPECT_FALSE(findGpuArch("sm_75")->has(GpuFeature::Pdl));
+}
+
+TEST(GpuSpec, KnowsAGpuByItsFigures) {
+  auto identify = [](int capability, int processors, int memoryGbps) {
+    const GpuDevice *row =
+        identifyGpu({capability, processors, 0, 0, 0, memoryGbps});
+    return row ? row->name : "unknown";
+  };
+  EXPECT_EQ(identify(90, 132, 3352), "h100");
+  EXPECT_EQ(identify(90, 132, 4814), "h200");
+  EXPECT_EQ(identify(89, 128, 1008), "rtx-4090");
+  // An A100 of 40 GB, and an H100 for PCIe.
+  EXPECT_EQ(identify(80, 108, 1555), "unknown");
+  EXPECT_EQ(identify(90, 114, 2039), "unknown");
 }
 
 TEST(GpuSpec, RowsReferToRows) {

@@ -121,7 +121,11 @@ public:
       std::string violation = findViolation(schedule, model);
       if (violation.empty()) {
         complete(schedule, space, model, listTileWidths(schedule));
+        // What completing it breaks says more than the plainest schedule's
+        // fault.
         violation = findViolation(schedule, model);
+        if (!violation.empty())
+          candidates.violation = violation;
       }
       tryCandidate(candidates, schedule, violation, model,
                    violation.empty() && maySpill(schedule, types));
