@@ -122,7 +122,7 @@ typedef struct moe_parameter_info {
   int64_t shape[3];
   /// In elements.
   int64_t strides[3];
-  /// 1 if a forward reads it. If not, it is only packed and unpacked.
+  /// 1 if a forward takes it. If not, it is only packed and unpacked.
   int32_t is_in_forward;
 } moe_parameter_info;
 

@@ -304,7 +304,8 @@ static LogicalResult addToIndex(func::FuncOp host, ModuleIndex &index) {
     return failure();
   for (Operation &op : host.front().without_terminator()) {
     if (auto parameter = dyn_cast<tile::ParameterOp>(op))
-      index.parameters[parameter.getParameterAttr()].second |= !task;
+      (task ? index.inTasks : index.inVariants)
+          .insert(parameter.getParameterAttr());
     else if (auto weight = dyn_cast<tile::WeightOp>(op))
       index.weights.try_emplace(getKey(weight), weight);
     else if (auto launch = dyn_cast<tile::LaunchOp>(op);
@@ -327,7 +328,7 @@ static LogicalResult addToIndex(func::FuncOp host, ModuleIndex &index) {
 static LogicalResult convertModule(ModuleOp module) {
   ModuleIndex index;
   for (auto parameter : module.getOps<ParameterOp>())
-    index.parameters[FlatSymbolRefAttr::get(parameter)] = {parameter, false};
+    index.parameters[FlatSymbolRefAttr::get(parameter)] = parameter;
   for (auto variant : module.getOps<func::FuncOp>())
     if (failed(addToIndex(variant, index)))
       return failure();

@@ -174,8 +174,11 @@ std::string moe::writeManifest(const ModuleIndex &index) {
   for (auto [name, use] : index.weights)
     weights.push_back(describeWeight(use));
   json::Array parameters;
-  for (auto [op, isInForward] : llvm::make_second_range(index.parameters))
-    parameters.push_back(describeParameter(op, isInForward));
+  // Callers drop what is only packed, so one that nothing uses must not seem
+  // so.
+  for (auto [name, op] : index.parameters)
+    parameters.push_back(describeParameter(
+        op, index.inVariants.contains(name) || !index.inTasks.contains(name)));
   json::Array tasks;
   for (moert::Task task : llvm::make_first_range(index.tasks))
     tasks.push_back(task == moert::Task::Pack ? "pack" : "unpack");

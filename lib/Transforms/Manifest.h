@@ -16,8 +16,10 @@ struct ModuleIndex {
   SmallVector<func::FuncOp> variants;
   /// Those with a `moe.task`.
   SmallVector<std::pair<moert::Task, func::FuncOp>> tasks;
-  /// The position of each parameter, and whether a variant uses it.
-  llvm::MapVector<Attribute, std::pair<ParameterOp, bool>> parameters;
+  /// The position of each parameter, and the functions' uses of them.
+  llvm::MapVector<Attribute, ParameterOp> parameters;
+  DenseSet<Attribute> inVariants;
+  DenseSet<Attribute> inTasks;
   /// The position of each weight, and its first use.
   llvm::MapVector<Attribute, tile::WeightOp> weights;
   /// That of each GPU kernel, and its launch with the most shared memory.
