@@ -1,6 +1,7 @@
 """The entry point. Only a run imports torch."""
 
 import importlib.util
+import os
 import signal
 import sys
 
@@ -27,6 +28,9 @@ def _check_requirements(run: options.Run) -> None:
 def _run(run: options.Run) -> None:
     _check_requirements(run)
     run.json.parent.mkdir(parents=True, exist_ok=True)
+    if run.target:
+        # On Hopper, Triton would multiply with wgmma.
+        os.environ["DISABLE_MMA_V3"] = "1"
     from bench import runner
 
     # Unwinding removes the checkpoint, which may be gigabytes of memory.
@@ -82,7 +86,8 @@ def main() -> None:
         elif isinstance(command, options.Sweep):
             check_program(command.moe_run)
             command.json.parent.mkdir(parents=True, exist_ok=True)
-            print(sweep.render(sweep.measure(command.moe_run, command.suite, command.json)), end="")
+            cells = sweep.measure(command.moe_run, command.suite, command.json, command.target)
+            print(sweep.render(cells), end="")
         elif isinstance(command, options.Plans):
             check_program(command.moe_run)
             command.json.parent.mkdir(parents=True, exist_ok=True)

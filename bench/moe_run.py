@@ -28,7 +28,7 @@ def _find_cause(result: "subprocess.CompletedProcess[str]") -> str:
 
 
 def report_on_config(
-    program: Path, config: dict[str, object], options: list[str], subject: str
+    program: Path, config: dict[str, object], options: list[str], subject: str, target: str = "cuda"
 ) -> Any:
     """Runs a configuration with random weights on the GPU, and returns the report.
 
@@ -37,7 +37,7 @@ def report_on_config(
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.json")
         path.write_text(json.dumps(config))
-        command = [str(program), str(path), "--target", "cuda", "--json", *options]
+        command = [str(program), str(path), "--target", target, "--json", *options]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise BenchError(f"moe-run failed on {subject}: {_find_cause(result)}")
@@ -65,10 +65,12 @@ def _judge(runs: list[dict[str, Any]]) -> Outcome:
 class MoeRun:
     program: Path
     arguments: list[str]
+    target: str | None = None
 
     def measure(self, job: Job, model: Path, pool: Path) -> dict[int, Outcome]:
         """An outcome for each of the job's token counts."""
-        command = [str(self.program), str(model), "--input", str(pool), "--target", job.device]
+        command = [str(self.program), str(model), "--input", str(pool)]
+        command += ["--target", self.target or job.device]
         command += ["--tokens", ",".join(map(str, job.tokens)), "--bench", "--check", "--json"]
         command += ["--check-tokens", str(CHECKED_TOKENS), *job.format.options]
         result = subprocess.run(

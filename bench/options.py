@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.serve_models import BACKEND_PREFIX, PRESETS, STOCK, TUNED, list_contenders
-from bench.suites import OURS, OWN, PEERS, SHAPES, SUITES, Shape, Suite
+from bench.suites import MMA_PEERS, MMA_TARGETS, OURS, OWN, PEERS, SHAPES, SUITES, Shape, Suite
 
 _ROOT = Path(__file__).resolve().parents[1]
 #: Options of moe-run that the benchmark sets, or that would make it time something else.
@@ -22,6 +22,8 @@ class Run:
     moe_run_arguments: list[str]
     json: Path
     arguments: list[str]
+    #: None for the best that the GPU runs.
+    target: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Sweep:
     suite: Suite
     moe_run: Path
     json: Path
+    target: str | None = None
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,10 @@ def _add_json_option(parser: argparse.ArgumentParser, results: str) -> None:
     )
 
 
+def _add_target_option(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--target", choices=MMA_TARGETS, help=meaning)
+
+
 def _narrow(suite: Suite, options: argparse.Namespace) -> Suite:
     shapes = tuple(dict.fromkeys(options.shape or suite.shapes))
     return replace(suite, shapes=shapes, tokens=tuple(sorted(set(options.tokens or suite.tokens))))
@@ -159,6 +166,7 @@ def _make_run_parser() -> argparse.ArgumentParser:
     )
     _add_cell_options(parser)
     _add_file_options(parser, "bench.json")
+    _add_target_option(parser, "time this target's code, beside peers that keep to mma.sync")
     everyone = ", ".join([*OWN, *PEERS["cuda"], *PEERS["cpu"]])
     parser.add_argument("--contenders", metavar="NAME,...", help=f"{everyone} (default: all)")
     return parser
@@ -177,10 +185,14 @@ def _parse_run(arguments: list[str]) -> Run:
     if len({suite.device for suite in suites}) > 1:
         parser.error("the cpu suite cannot share a run with suites for the GPU")
 
+    if options.target and suites[0].device == "cpu":
+        parser.error("the cpu suite takes no --target")
     for suite in suites:
         _check_blocks(parser, suite)
 
     able = {name for suite in suites for name in suite.format.peers}
+    if options.target:
+        able &= set(MMA_PEERS)
     is_compression_set = any(word.lstrip("-").startswith("compression") for word in extra)
     own = OWN if any(suite.times_plain for suite in suites) and not is_compression_set else (OURS,)
     known = [*own, *(name for name in PEERS[suites[0].device] if name in able)]
@@ -191,7 +203,8 @@ def _parse_run(arguments: list[str]) -> Run:
     if extra and not set(OWN) & set(wanted):
         parser.error("there are options for moe-run, but ours is not among the contenders")
     contenders = [name for name in known if name in wanted]
-    return Run(suites, contenders, options.moe_run.absolute(), extra, options.json, arguments)
+    program = options.moe_run.absolute()
+    return Run(suites, contenders, program, extra, options.json, arguments, options.target)
 
 
 def _parse_serve(arguments: list[str]) -> Serve:
@@ -266,8 +279,10 @@ def parse(arguments: list[str]) -> Run | Report | Sweep | Plans | Serve | Storag
         )
         _add_cell_options(parser)
         _add_file_options(parser, "sweep.json")
+        _add_target_option(parser, "sweep this target's schedules, in place of Hopper's")
         options = parser.parse_args(arguments[1:])
-        return Sweep(_narrow(SUITES["grid"], options), options.moe_run.absolute(), options.json)
+        suite = _narrow(SUITES["grid"], options)
+        return Sweep(suite, options.moe_run.absolute(), options.json, options.target)
     if arguments[:1] == ["fetch"]:
         argparse.ArgumentParser(
             prog="python3 -m bench fetch", description="Downloads the peers into .peers/."

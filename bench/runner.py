@@ -113,7 +113,7 @@ class _Runner:
     def _measure_own(self, name: str, cells: _Cells) -> None:
         """Runs whole jobs even for a few of their cells, since the tokens depend on the job."""
         arguments = self._run.moe_run_arguments + ["--compression=never"] * (name == PLAIN)
-        measure = partial(ours.measure, MoeRun(self._run.moe_run, arguments))
+        measure = partial(ours.measure, MoeRun(self._run.moe_run, arguments, self._run.target))
         jobs = _list_jobs(cells)
         steps = [_describe(name, job, *job.tokens) for job in jobs]
         for job, outcomes in self._progress.follow(steps, map_isolated(measure, jobs, None)):

@@ -17,6 +17,9 @@ PEERS: dict[Device, tuple[str, ...]] = {
     "cuda": ("vllm", "triton_kernels", "grouped_mm", "deep_gemm", "humming", "flashinfer"),
     "cpu": ("transformers",),
 }
+#: Those of moe-run's targets that multiply with `mma.sync`, and the peers that can be held to it.
+MMA_TARGETS = ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")
+MMA_PEERS = ("vllm",)
 
 
 @dataclass(frozen=True)

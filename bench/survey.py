@@ -64,7 +64,7 @@ def survey(run: Run, jobs: list[Job]) -> Results:
         "version": VERSION,
         "date": datetime.date.today().isoformat(),
         "arguments": run.arguments,
-        "device": _name_device(device),
+        "device": _name_device(device) + (f", as {run.target}" if run.target else ""),
         "software": _list_software(run, device),
         "read_gbps": ceilings.measure_read_gbps(device),
         "matmul_tflops": ceilings.measure_matmul_tflops(device),

@@ -16,29 +16,65 @@ from bench.progress import Progress
 from bench.suites import Suite
 from bench.tables import format_table
 
-_FIELDS = ("tile_rows", "tile_columns", "tile_k", "consumers", "ping_pong", "cluster_size")
-_FEW_ROWS = [
-    (8, 64, 128, 1, 0, 1),
-    (8, 64, 256, 1, 0, 1),
-    (8, 128, 128, 1, 0, 1),
-    (8, 128, 128, 2, 0, 1),
-    (16, 64, 256, 2, 1, 1),
-    (16, 128, 128, 2, 1, 1),
-    (16, 256, 64, 2, 0, 1),
-    (32, 128, 128, 2, 0, 1),
-    (64, 64, 128, 2, 1, 1),
-    (64, 256, 64, 2, 0, 1),
-]
-_MANY_ROWS = [
-    (64, 128, 128, 2, 1, 1),
-    (128, 128, 64, 2, 1, 1),
-    (128, 256, 64, 2, 0, 1),
-    (160, 256, 64, 2, 0, 1),
-    (192, 128, 64, 2, 1, 1),
-    (320, 128, 64, 2, 1, 2),
-    (320, 256, 64, 2, 0, 2),
-    (384, 256, 64, 2, 0, 2),
-]
+
+@dataclass(frozen=True)
+class _Candidates:
+    fields: tuple[str, ...]
+    few_rows: list[tuple[int, ...]]
+    many_rows: list[tuple[int, ...]]
+
+
+_SM90 = _Candidates(
+    ("tile_rows", "tile_columns", "tile_k", "consumers", "ping_pong", "cluster_size"),
+    [
+        (8, 64, 128, 1, 0, 1),
+        (8, 64, 256, 1, 0, 1),
+        (8, 128, 128, 1, 0, 1),
+        (8, 128, 128, 2, 0, 1),
+        (16, 64, 256, 2, 1, 1),
+        (16, 128, 128, 2, 1, 1),
+        (16, 256, 64, 2, 0, 1),
+        (32, 128, 128, 2, 0, 1),
+        (64, 64, 128, 2, 1, 1),
+        (64, 256, 64, 2, 0, 1),
+    ],
+    [
+        (64, 128, 128, 2, 1, 1),
+        (128, 128, 64, 2, 1, 1),
+        (128, 256, 64, 2, 0, 1),
+        (160, 256, 64, 2, 0, 1),
+        (192, 128, 64, 2, 1, 1),
+        (320, 128, 64, 2, 1, 2),
+        (320, 256, 64, 2, 0, 2),
+        (384, 256, 64, 2, 0, 2),
+    ],
+)
+#: These fit the least shared memory of any target.
+_SM80 = _Candidates(
+    ("tile_rows", "tile_columns", "tile_k", "warps", "warps_m", "occupancy"),
+    [
+        (8, 64, 64, 4, 1, 4),
+        (8, 64, 128, 4, 1, 2),
+        (8, 64, 256, 4, 1, 1),
+        (8, 128, 128, 8, 1, 1),
+        (16, 64, 128, 4, 1, 2),
+        (16, 128, 64, 8, 1, 2),
+        (16, 256, 64, 8, 1, 1),
+        (32, 128, 64, 4, 1, 2),
+        (64, 128, 64, 4, 1, 2),
+        (64, 256, 64, 8, 1, 1),
+    ],
+    [
+        (64, 128, 64, 4, 1, 2),
+        (64, 256, 64, 8, 1, 1),
+        (96, 256, 64, 8, 2, 1),
+        (128, 128, 64, 8, 2, 1),
+        (128, 128, 64, 4, 1, 1),
+        (128, 256, 64, 8, 1, 1),
+        (128, 256, 64, 8, 2, 1),
+        (256, 128, 64, 8, 2, 1),
+    ],
+)
 _FEW_TOKENS = 128
 _GEMMS = ("gate_up", "down")
 
@@ -57,17 +93,18 @@ class Cell:
         return self.chosen_us / self.best_us
 
 
-def _force(gemm: str, values: Sequence[int]) -> str:
-    return " ".join(f"{gemm}.{f}={v}" for f, v in zip(_FIELDS, values, strict=True))
+def _force(gemm: str, fields: Sequence[str], values: Sequence[int]) -> str:
+    return " ".join(f"{gemm}.{f}={v}" for f, v in zip(fields, values, strict=True))
 
 
-def list_calls(counts: Sequence[int]) -> Iterator[tuple[str, list[str]]]:
+def list_calls(counts: Sequence[int], target: str | None = None) -> Iterator[tuple[str, list[str]]]:
     """Each call's token counts and schedules. The model's choice runs around a GEMM's turn."""
-    for candidates, is_few in ((_FEW_ROWS, True), (_MANY_ROWS, False)):
+    known = _SM80 if target else _SM90
+    for candidates, is_few in ((known.few_rows, True), (known.many_rows, False)):
         own = [count for count in counts if (count <= _FEW_TOKENS) == is_few]
         schedules = [""]
         for gemm in _GEMMS:
-            schedules += [*(_force(gemm, values) for values in candidates), ""]
+            schedules += [*(_force(gemm, known.fields, values) for values in candidates), ""]
         if own:
             yield ",".join(map(str, own)), schedules
 
@@ -95,10 +132,10 @@ def render(cells: Sequence[Cell]) -> str:
     return f"{format_table(heading, rows)}\n\nGeometric mean: {mean:.3f}\n"
 
 
-def measure(moe_run: Path, suite: Suite, path: Path) -> list[Cell]:
+def measure(moe_run: Path, suite: Suite, path: Path, target: str | None = None) -> list[Cell]:
     """Keeps moe-run's runs in `path`, by shape."""
     runs: dict[str, list[dict[str, Any]]] = {}
-    calls = list(list_calls(suite.tokens))
+    calls = list(list_calls(suite.tokens, target))
     progress = Progress(len(suite.shapes) * len(calls))
     for shape in suite.shapes:
         for counts, schedules in calls:
@@ -106,7 +143,9 @@ def measure(moe_run: Path, suite: Suite, path: Path) -> list[Cell]:
             options = ["--bench", "--quick", "--tokens", counts, "--compression", "never"]
             options += [f"--schedule={schedule}" for schedule in schedules]
             with progress.step(subject):
-                report = report_on_config(moe_run, shape.config(), options, subject)
+                report = report_on_config(
+                    moe_run, shape.config(), options, subject, target or "cuda"
+                )
             runs.setdefault(shape.name, []).extend(report["runs"])
             path.write_text(json.dumps({"version": 1, "runs": runs}))
     return [

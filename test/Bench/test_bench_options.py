@@ -45,6 +45,11 @@ def test_peers_are_those_of_the_formats(suites, peers):
     assert run.contenders == ["ours", *peers]
 
 
+def test_a_target_keeps_the_peers_that_can_be_held_to_its_instructions():
+    run = options.parse(["--target", "sm_89"])
+    assert (run.target, run.contenders) == ("sm_89", ["ours", "ours-plain", "vllm"])
+
+
 def test_options_replace_a_suites_shapes_and_tokens():
     own = ["--suite", "skew", "--shape", "64,32,8,2", "--tokens", "9,3,9"]
     run = options.parse([*own, "--", "--schedule", "tile_rows=8"])
