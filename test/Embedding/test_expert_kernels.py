@@ -159,6 +159,11 @@ def test_weights_of_8_bits(run, name, packed):
     check(run, Case(QUANTISED_SIZES, scheme=BYTE_SCHEMES[name], packed=packed))
 
 
+def test_bytes_in_place_meet_rows_of_16_bits(run):
+    """On Hopper that takes the Sm80 back end."""
+    check(run, Case(QUANTISED_SIZES, scheme=WEIGHTS_ONLY))
+
+
 @pytest.mark.parametrize("name", NIBBLE_SCHEMES)
 @pytest.mark.parametrize("interleaved", [False, True], ids=["apart", "interleaved"])
 def test_weights_of_4_bits(run, name, interleaved):

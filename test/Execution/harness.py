@@ -11,6 +11,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -226,6 +227,10 @@ class MoeRun:
         path = self.folder / "input.safetensors"
         save_file({"hidden_states": np.ascontiguousarray(tokens, np.float32)}, path)
         return self.output(*args, "--input", path).astype(np.float32)
+
+    def skip_without_fp8(self):
+        if {self.target, *self.options} & set(WITHOUT_FP8):
+            pytest.skip("this target rounds no activation to fp8")
 
     def reference(self):
         return MoeRun(self.binary, self.folder, REFERENCE["reference"])

@@ -75,6 +75,7 @@ def assert_rounded_as(output, floats, tokens, right, wrong):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("count", [1, 70])
 def test_block_fp8_has_a_scale_for_each_128_values(run, tmp_path, count):
+    run.skip_without_fp8()
     quantised, floats = write_checkpoints(tmp_path, "fp8-block", shape=Shape(384, 256, 2, 2))
     tokens = draw(count, 384)
 
@@ -158,6 +159,7 @@ def test_token_keeps_within_its_experts_static_scales(run, tmp_path, options):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_static_scale_saturates(run, tmp_path):
     """Both products' inputs exceed 448 times the scale. Padding rows change no other row."""
+    run.skip_without_fp8()
     scales = {"gate": [2.0**-9] * 2, "up": [2.0**-9] * 2, "down": [2.0**-12] * 2}
     quantised, floats = write_static(tmp_path, "fp8-tensor", scales, Shape(160, 96, 2, 2))
     tokens = draw(11, 160)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from harness import EXAMPLE, FIXTURES, LIMITS, WITHOUT_FP8, Case, Shape, assert_close
+from harness import EXAMPLE, FIXTURES, LIMITS, Case, Shape, assert_close
 from quantised import CONVERSIONS, FORMATS, ONE_PART, SCHEDULES, SCHEMES, fp4, write_checkpoints
 from sharded import EXCHANGES, case, plan
 
@@ -37,8 +37,7 @@ def test_plain_lowering_reads_each_layout(run, tmp_path, name):
 @pytest.mark.parametrize("backend", ["cpu", *ON_GPU], indirect=True)
 @pytest.mark.parametrize("name", ["fp4", "awq", "fp8-weights-only"])
 def test_fp8_activations_on_request(run, tmp_path, name):
-    if run.target in WITHOUT_FP8:
-        pytest.skip("this target refuses the option")
+    run.skip_without_fp8()
     quantised, floats = write_checkpoints(tmp_path, name, shape=Shape(288, 160, 2, 1))
     tokens = np.random.default_rng(0).standard_normal((70, 288))
     expected = run.reference().apply(tokens, floats)
@@ -64,9 +63,10 @@ def test_fp8_activations_are_refused(cpu, tmp_path, name, options, cause):
 
 
 @pytest.mark.parametrize("backend", ON_GPU, indirect=True)
-@pytest.mark.parametrize("schedule", ["", ONE_PART])
+@pytest.mark.parametrize("schedule", ["", pytest.param(ONE_PART, marks=pytest.mark.hopper)])
 def test_fp4_exponents_far_below_their_rows_largest(run, monkeypatch, tmp_path, schedule):
     """Tokens that miss the largest group meet only 2^-11 of it. A group of zeros is no larger."""
+    run.skip_without_fp8()
 
     def draw(random, rows, depth):
         exponents = np.full((rows, depth // 32), 122)
@@ -88,6 +88,8 @@ def test_fp4_exponents_far_below_their_rows_largest(run, monkeypatch, tmp_path, 
 @pytest.mark.parametrize("backend", ["cpu", *ON_GPU], indirect=True)
 @pytest.mark.parametrize(("name", "limit"), CONVERSIONS.items())
 def test_conversion_reports_its_cost(run, tmp_path, name, limit):
+    if name == "fp8":
+        run.skip_without_fp8()
     config = Shape(256, 144, 3, 2).write_config(tmp_path)
     report = run.check(config, [1, 12], "--quantize", name, limit=limit)
     check = report["runs"][1]["check"]
@@ -126,8 +128,8 @@ def test_rows_keep_to_their_own_scales(run, tmp_path, name):
 @pytest.mark.parametrize("backend", ON_GPU, indirect=True)
 @pytest.mark.parametrize("name", ["fp8-block", "int8"])
 def test_fused_quantiser_gives_the_same_bits(run, tmp_path, name):
-    if run.target in WITHOUT_FP8 and name == "fp8-block":
-        pytest.skip("this target rounds no activation to fp8")
+    if name == "fp8-block":
+        run.skip_without_fp8()
     config = Shape(128, 208, 2, 1).write_config(tmp_path, quantization_config=SCHEMES[name])
     args = [config, "--tokens", 70]
     outputs = []

@@ -153,6 +153,18 @@ static bool computeAs(Block &, Thread &thread, const Instruction &i) {
   return true;
 }
 
+/// `add`, `sub` or `fma` whose last source and result are f32, and whose other
+/// sources have 16 bits.
+static bool computeMixed(Block &, Thread &thread, const Instruction &i) {
+  In narrow{thread, i, i.types[1]};
+  bool isFma = i.parts[0] == "fma";
+  float last = In{thread, i, kF32}.f(isFma ? 2 : 1);
+  thread.write(i[0], fromFloat(std::fma(narrow.f(0), isFma ? narrow.f(1) : 1,
+                                        i.parts[0] == "sub" ? -last : last),
+                               kF32));
+  return true;
+}
+
 template <typename Operation>
 static Handler specialise(Type type) {
   if (type.kind == Type::Unsigned && type.bits == 32)
@@ -238,5 +250,8 @@ Handler simulator::findArithmetic(const Instruction &i) {
     return nullptr;
   if (name == "mov" && i.groups[0].size() + i.groups[1].size() > 2)
     return moveParts;
+  if (i.types.size() > 1 && name != "cvt" && name != "vabsdiff4")
+    return name == "add" || name == "sub" || name == "fma" ? computeMixed
+                                                           : nullptr;
   return findOperation(name, i.types.back());
 }

@@ -158,3 +158,21 @@ module attributes {moe.target = #moe.target<arch = sm_90a, processors = 8>} {
     return
   }
 }
+
+// -----
+
+module attributes {moe.target = #moe.target<arch = sm_86>} {
+  func.func @too_many_stages(%n: i32, %x: memref<?x64xf16>, %w: memref<1x1x1x64x64xf16>) {
+    tile.kernel "k" {
+      tile.for_each %i < %n max 1 {
+        // expected-error @below {{needs 110592 bytes of shared memory, and 101376 fit}}
+        tile.matmul %x[%i for %n], %w[%n, %n] split %n layout <rows = 64, depth = 64, interleave = 8>
+            schedule(#gemm.sm80<mma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 64, stages = 12>)
+            : memref<?x64xf16>, memref<1x1x1x64x64xf16> {
+        ^bb0(%row: i32, %p: vector<64xf32>):
+        }
+      }
+    }
+    return
+  }
+}

@@ -132,7 +132,7 @@
 // INVARIANT: [@router] {{.*}} tile_columns = {{[0-9]+}}, [[CUTS]]
 
 // RUN: not moe-opt %{layer} --moe-select-schedule=target=tpu 2>&1 | FileCheck %s --check-prefix=TARGET
-// TARGET: error: expected the target to be cpu, sm_90a or sm_75, got 'tpu'
+// TARGET: error: expected the target to be cpu, sm_90a, sm_120, sm_100, sm_89, sm_86, sm_80 or sm_75, got 'tpu'
 
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=height=8 2>&1 | FileCheck %s --check-prefix=FIELD
 // RUN: not moe-opt %{layer} --moe-select-schedule=force=tile_rows=-8 2>&1 | FileCheck %s --check-prefix=FIELD

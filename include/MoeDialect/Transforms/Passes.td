@@ -83,7 +83,7 @@ def MoeShard : Pass<"moe-shard", "::mlir::ModuleOp"> {
     Option<"foldShared", "fold-shared", "bool", "true",
            "Let a small shared expert run in the routed experts' launches">,
     Option<"machine", "machine", "std::string", "\"h100\"",
-           "h100, h200, or a JSON file that describes the machine">,
+           "A device such as h100, or a JSON file that describes the machine">,
     Option<"ranksPerNode", "ranks-per-node", "int64_t", "0",
            "In place of the machine's">,
     Option<"residentLayers", "resident-layers", "int64_t", "1",

@@ -69,8 +69,7 @@ Epilogue::Epilogue(GpuBuilder &b, const GemmTile &tile,
       if (isScalarOp(&op))
         emitScalarOp(b, &op, values);
   }
-  // With rows as A, they would take too many registers from the mainloop.
-  if (!fragments.hasRowsAsA)
+  if (!hasManyColumns())
     loadCommonRuns();
 }
 
@@ -264,7 +263,7 @@ void Epilogue::emitQuantised(AccumulatorView &accumulators,
 }
 
 void Epilogue::emit(AccumulatorView &accumulators) {
-  if (fragments.hasRowsAsA)
+  if (hasManyColumns())
     loadCommonRuns();
   if (tile::RoundOp rounding = matmul.getRounding())
     return emitQuantised(accumulators, rounding);

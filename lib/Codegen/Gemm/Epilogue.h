@@ -49,6 +49,11 @@ private:
   };
 
   Val loadRun(tile::LoadOp load, const Row &row);
+  /// Whether what a thread loads for its columns would take too many registers
+  /// from the mainloop.
+  bool hasManyColumns() const {
+    return fragments.hasRowsAsA || fragments.getNumPanels() > 2;
+  }
   void loadCommonRuns();
   Row evaluate(AccumulatorView &accumulators, int64_t own);
   Val lookup(const Row &row, Value value);

@@ -21,49 +21,94 @@ using namespace mlir::moe::sm80;
 /// would otherwise work out an epilogue's addresses once for all tiles, and
 /// keep them in registers that the mainloop needs.
 static Val disguiseThread(GpuBuilder &b, const Schedule &schedule, Val stage) {
-  return ptx::copy(b, b.threadId(), stage >> 16) % (schedule.warps * kWarpSize);
+  return ptx::copy(b, b.make<NVVM::ThreadIdXOp>(b.getI32Type()), stage >> 16) %
+         (schedule.warps * kWarpSize);
 }
 
-static Position emitTile(GpuBuilder &b, GemmTile tile, Mainloop &mainloop,
-                         Loader &loader, Val sharedBase,
-                         const Position &start) {
-  Schedule schedule = Schedule::of(tile.matmul);
-  SharedLayout layout(schedule, tile.types);
-  FragmentLayout fragments = schedule.getFragments();
+namespace {
+/// Emits a block's work on its tiles.
+struct TileEmitter {
+  Position emit(const GemmTile &whole, const Position &start);
+
+  GpuBuilder &b;
+  Schedule schedule;
+  SharedLayout layout;
+  Val sharedBase;
+  Mainloop &mainloop;
+  Loader &loader;
+  /// Gives a tile anew.
+  function_ref<GemmTile(const GemmTile &)> lookUp;
+
+  Val getWarpgroup() {
+    return schedule.getNumWarpgroups() == 1 ? b.i32(0)
+                                            : b.threadId() / kWarpgroupSize;
+  }
+  Share takeShare(GemmTile &tile);
+  Epilogue makeEpilogue(const GemmTile &tile, const Share &share, Val stage);
+};
+} // namespace
+
+/// Narrows `tile` to this warpgroup's rows.
+Share TileEmitter::takeShare(GemmTile &tile) {
   Val zero = b.i32(0);
+  Val group = getWarpgroup();
+  Share share{group, zero, tile.numRows, {}};
+  if (schedule.warpsM > 1) {
+    Val half = tile.keepHalf(group == 0);
+    share = {zero, group * half, half, {}};
+  }
+  int64_t numPanels = schedule.getFragments().getNumPanels();
+  share.peaks = loadPeaks(b, tile, share.index * numPanels, numPanels);
+  return share;
+}
+
+/// It stages its results in `stage`.
+Epilogue TileEmitter::makeEpilogue(const GemmTile &tile, const Share &share,
+                                   Val stage) {
+  Val group = getWarpgroup();
+  return {
+      b,
+      tile,
+      schedule.getFragments(),
+      {group, share.index, b.threadId() % kWarpgroupSize,
+       sharedBase + stage * layout.stageStride + group * layout.stagingBytes}};
+}
+
+Position TileEmitter::emit(const GemmTile &whole, const Position &start) {
   llvm::SaveAndRestore disguise(b.threadStandIn,
                                 disguiseThread(b, schedule, start.stage));
-  Val group =
-      schedule.getNumWarpgroups() == 1 ? zero : b.threadId() / kWarpgroupSize;
-  Share share{group, zero, {}};
-  Val numRows = tile.numRows;
-  if (schedule.warpsM > 1) {
-    numRows = tile.keepHalf(group == 0);
-    share = {zero, group * numRows, {}};
-  }
-  share.peaks = loadPeaks(b, tile, share.index * fragments.getNumPanels(),
-                          fragments.getNumPanels());
-
-  Val lastStage =
-      (start.stage + (tile.endK - tile.beginK - 1) / schedule.tileK) %
-      schedule.stages;
-  Epilogue epilogue(b, tile, fragments,
-                    {group, share.index, b.threadId() % kWarpgroupSize,
-                     sharedBase + lastStage * layout.stageStride +
-                         group * layout.stagingBytes});
-  mainloop.sums.clear(fragments.rows);
-  // Through a shuffle, ptxas can tell that it is the same in the whole warp.
-  Position end = Position::unpack(chooseWidth(
-      b.shuffle(NVVM::ShflKind::idx, numRows, zero), schedule.listWidths(),
-      [&](int64_t width) {
-        return mainloop.emit(tile, share, width, loader, start).pack();
-      }));
-  // The epilogue's own barriers are only for the warps that stage rows
-  // together.
-  if (layout.stagingBytes > 0 && schedule.getNumWarpgroups() > 1)
-    NVVM::Barrier0Op::create(b);
+  GemmTile tile = whole;
+  Share share = takeShare(tile);
+  auto multiply = [&] {
+    mainloop.sums.clear(schedule.getFragments().rows);
+    // Through a shuffle, ptxas can tell that it is the same in the whole warp.
+    Position end = Position::unpack(chooseWidth(
+        b.shuffle(NVVM::ShflKind::idx, share.numRows, b.i32(0)),
+        schedule.listWidths(), [&](int64_t width) {
+          return mainloop.emit(tile, share, width, loader, start).pack();
+        }));
+    // An epilogue's barriers are only for the warps that stage rows together.
+    if (layout.stagingBytes > 0 && schedule.getNumWarpgroups() > 1)
+      NVVM::Barrier0Op::create(b);
+    return end;
+  };
   WithPeaks sums(mainloop.sums, share.peaks);
-  epilogue.emit(sums);
+
+  if (!schedule.isCrowded(tile.types)) {
+    Val steps = ceilDiv(tile.endK - tile.beginK, schedule.tileK);
+    Epilogue epilogue =
+        makeEpilogue(tile, share, (start.stage + steps - 1) % schedule.stages);
+    Position end = multiply();
+    epilogue.emit(sums);
+    return end;
+  }
+  // Nothing of the epilogue's may take a register while the mainloop runs.
+  Position end = multiply();
+  b.threadStandIn = disguiseThread(b, schedule, end.stage);
+  GemmTile again = lookUp(whole);
+  makeEpilogue(again, takeShare(again),
+               (end.stage + (schedule.stages - 1)) % schedule.stages)
+      .emit(sums);
   return end;
 }
 
@@ -84,6 +129,7 @@ LogicalResult sm80::lowerKernel(tile::KernelOp kernel, KernelTable &table,
   GpuBuilder b(function, target);
   IRMapping outer = mapCaptures(b, kernel, captures, function.getArguments());
   Val sharedBase = b.make<LLVM::PtrToIntOp>(b.getI32Type(), b.sharedMemory());
+  SharedLayout layout(schedule, types);
   Mainloop mainloop(b, schedule, types, sharedBase);
   TileScheduler scheduler(b, kernel, outer,
                           sharedBase +
@@ -104,12 +150,16 @@ LogicalResult sm80::lowerKernel(tile::KernelOp kernel, KernelTable &table,
   Loader loader(b, matmul, scheduler, tiles, sharedBase);
   Position start{b.i32(0), loader.fill(fetchesEarly, wait)};
   tiles.kind = LoadKind::Cached;
-  scheduler.forEachTile(tiles, start.pack(),
-                        [&](const GemmTile &tile, ArrayRef<Val> carried) {
-                          return emitTile(b, tile, mainloop, loader, sharedBase,
-                                          Position::unpack(carried))
-                              .pack();
-                        });
+  auto lookUp = [&](const GemmTile &tile) {
+    return scheduler.lookUp(tiles, tile[matmul->getBlock()->getArgument(0)],
+                            tile.ordinal);
+  };
+  TileEmitter emitter{b,        schedule, layout, sharedBase,
+                      mainloop, loader,   lookUp};
+  scheduler.forEachTile(
+      tiles, start.pack(), [&](const GemmTile &tile, ArrayRef<Val> carried) {
+        return emitter.emit(tile, Position::unpack(carried)).pack();
+      });
   LLVM::ReturnOp::create(b, ValueRange());
   table.launch(kernel, function, captures, shape);
   return success();

@@ -41,8 +41,9 @@ struct Position {
 struct Share {
   /// Which part of the columns it has.
   Val index;
-  /// The first of its rows in a stage.
+  /// The first of its rows in a stage, and the most that any warpgroup has.
   Val firstRow;
+  Val numRows;
   /// See `loadPeaks`.
   Vals peaks;
 };

@@ -43,6 +43,20 @@ std::string Schedule::findViolation() const {
   return {};
 }
 
+/// For a thread's sums and operands. The rest are for addresses, and for its
+/// place among the tiles.
+static int64_t getRegisterRoom(const Schedule &s) {
+  constexpr int64_t kOtherRegisters = 56;
+  constexpr int64_t kProcessorRegisters = 65536;
+  int64_t share = kProcessorRegisters / (s.occupancy * s.warps * kWarpSize);
+  return std::min<int64_t>(256, share / 8 * 8) - kOtherRegisters;
+}
+
+bool Schedule::isCrowded(const MmaTypes &types) const {
+  constexpr int64_t kEpilogueRegisters = 8;
+  return getNumRegisters(types) + kEpilogueRegisters > getRegisterRoom(*this);
+}
+
 std::string Schedule::findViolation(const MmaTypes &types) const {
   if (std::string violation = findStageViolation(*this, types);
       !violation.empty())
@@ -51,14 +65,7 @@ std::string Schedule::findViolation(const MmaTypes &types) const {
     return "expected a warps_m of 1 for sums that are promoted";
   if (types.quantisesOutput && !canQuantiseOutput())
     return "expected a multiple of 16 rows, from 32 on, to quantise the output";
-  // The rest of a thread's are for addresses, and for its place among the
-  // tiles.
-  constexpr int64_t kOtherRegisters = 56;
-  constexpr int64_t kProcessorRegisters = 65536;
-  int64_t room =
-      std::min<int64_t>(256, kProcessorRegisters /
-                                 (occupancy * warps * kWarpSize) / 8 * 8) -
-      kOtherRegisters;
+  int64_t room = getRegisterRoom(*this);
   if (int64_t count = getNumRegisters(types); count > room)
     return formatv("the schedule needs {0} registers for a thread's sums and "
                    "operands, and {1} fit",

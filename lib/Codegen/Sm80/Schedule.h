@@ -48,6 +48,8 @@ struct Schedule : GemmTiling {
   static int64_t getPartRows(const MmaTypes &types);
   /// A thread's registers for its sums and its operands.
   int64_t getNumRegisters(const MmaTypes &types) const;
+  /// Whether those leave none for what an epilogue could prepare meanwhile.
+  bool isCrowded(const MmaTypes &types) const;
   /// What a block can have of its multiprocessor's.
   int64_t getSharedRoom(const moert::GpuArch &arch) const;
 };

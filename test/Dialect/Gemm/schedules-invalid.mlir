@@ -172,3 +172,18 @@
 
 // expected-error @below {{expected consumer_registers (168) only for 2 consumers, and to be a multiple of 8 above 168}}
 #schedule = #gemm.sm90<wgmma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 64, stages = 2, consumers = 2, ping_pong = 1, consumer_registers = 168>
+
+// -----
+
+// expected-error @below {{expected warps (4) to be 4 or 8, and 8 for a warps_m of 2}}
+#schedule = #gemm.sm80<mma, tile_rows = 16, row_step = 8, tile_columns = 64, stages = 2, warps_m = 2>
+
+// -----
+
+// expected-error @below {{and tile_rows (24) a multiple of it for each of warps_m}}
+#schedule = #gemm.sm80<mma, tile_rows = 24, row_step = 8, tile_columns = 128, stages = 2, warps = 8, warps_m = 2>
+
+// -----
+
+// expected-error @below {{expected tile_columns (64) to be 16, 32 or 64 for each of the 8 warps}}
+#schedule = #gemm.sm80<mma, tile_rows = 8, row_step = 8, tile_columns = 64, stages = 2, warps = 8>

@@ -36,3 +36,12 @@ func.func private @cpu_units() attributes {
   amx = #gemm.cpu<amx, tile_rows = 96, row_step = 32, tile_columns = 64, tile_k = 512>,
   dot = #gemm.cpu<dot, tile_rows = 96, row_step = 6, tile_columns = 64, tile_k = 512>,
   simd = #gemm.cpu<simd, tile_rows = 96, row_step = 6, tile_columns = 16, tile_k = 256>}
+
+// CHECK-LABEL: func private @sm80_fields
+// CHECK-SAME:    all = #gemm.sm80<mma, tile_rows = 128, row_step = 8, tile_columns = 256, tile_k = 64, stages = 3, warps = 8, warps_m = 2, occupancy = 2, dynamic_scheduler = 1>
+// CHECK-SAME:    defaults = #gemm.sm80<mma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 64, stages = 2>
+func.func private @sm80_fields() attributes {
+  all = #gemm.sm80<mma, tile_rows = 128, row_step = 8, tile_columns = 256, tile_k = 64, stages = 3,
+                   warps = 8, warps_m = 2, occupancy = 2, dynamic_scheduler = 1>,
+  defaults = #gemm.sm80<mma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 64, stages = 2,
+                        warps = 4, warps_m = 1, occupancy = 1>}

@@ -66,7 +66,7 @@ module attributes {moe.version = 1000} {}
 
 // -----
 
-// expected-error @+2 {{expected cpu, sm_90a or sm_75}}
+// expected-error @+2 {{expected cpu, sm_90a, sm_120, sm_100, sm_89, sm_86, sm_80 or sm_75}}
 // expected-error @below {{failed to parse Moe_TargetAttr parameter 'arch'}}
 #target = #moe.target<arch = sm_70>
 
@@ -99,3 +99,13 @@ module attributes {moe.version = 1000} {}
 
 // expected-error @below {{expected scale_rows to divide rows}}
 #layout = #moe.layout<rows = 64, depth = 64, interleave = 8, scale_rows = 3>
+
+// -----
+
+// expected-error @below {{the table of targets has no device 'v100'}}
+#target = #moe.target<arch = sm_80, device = "v100">
+
+// -----
+
+// expected-error @below {{expected no negative rate}}
+#target = #moe.target<arch = sm_80, mhz = -1>
