@@ -8,10 +8,10 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import SkipTest
 
 import ml_dtypes
 import numpy as np
-import pytest
 from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -230,7 +230,7 @@ class MoeRun:
 
     def skip_without_fp8(self):
         if {self.target, *self.options} & set(WITHOUT_FP8):
-            pytest.skip("this target rounds no activation to fp8")
+            raise SkipTest("this target rounds no activation to fp8")
 
     def reference(self):
         return MoeRun(self.binary, self.folder, REFERENCE["reference"])

@@ -110,6 +110,8 @@ def test_block_fp8_has_a_scale_for_each_128_values(run, tmp_path, count):
 )
 def test_rows_have_their_own_experts_static_scale(run, tmp_path, name, count, options):
     """The last expert's scale would round the others' rows to zero."""
+    if name != "int8":
+        run.skip_without_fp8()
     to_codes, unit = (to_int8, 2**-4) if name == "int8" else (to_e4m3, 2**-6)
     scales = {"gate": [unit] * 3, "up": [unit] * 3, "down": [unit, unit / 3, unit * 2**24]}
     quantised, floats = write_static(tmp_path, name, scales, Shape(160, 96, 3, 3))

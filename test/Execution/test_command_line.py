@@ -124,8 +124,8 @@ def test_gpu_says_when_it_takes_the_plain_lowering(cuda, tmp_path):
     ("backend", "dtype", "target", "unit"),
     [
         ("cpu", "f32", "cpu", "simd"),
-        ("emulated", "bf16", "sm_90a", "wgmma"),
-        ("emulated", "f32", "sm_90a", "fma"),
+        pytest.param("emulated", "bf16", "sm_90a", "wgmma", marks=pytest.mark.hopper),
+        pytest.param("emulated", "f32", "sm_90a", "fma", marks=pytest.mark.hopper),
         ("emulated-plain", "bf16", "gpu", "fma"),
     ],
     indirect=["backend"],

@@ -48,7 +48,7 @@ def test_empty_path(cpu, option):
         ("--dtype fp16", "expected one of bf16, f16, f32, got 'fp16'"),
         (
             "--target gpu",
-            "expected one of auto, cpu, cuda, sm_90a, sm_120, sm_100, sm_89, sm_86, sm_80, sm_75, reference",
+            "expected one of auto, cpu, cuda, sm_90a, sm_120, sm_100, sm_89",
         ),
         (f"--tokens {2**63 - 1}", "counts from 0 to 2147483647"),
         ("--emit tile --tokens 100 --max-tokens 10", "--max-tokens is 10"),

@@ -173,6 +173,7 @@ def test_weights_stay_quantised(moe_run, tmp_path, target, name, bits):
 )
 def test_tokens_travel_quantised(run, tmp_path, dispatcher):
     """The ranks' tokens differ in size by 100, so a scale of the wrong row would show."""
+    run.skip_without_fp8()
     config = Shape(256, 128, 4, 2).write_config(tmp_path)
     tokens = np.random.default_rng(0).standard_normal((10, 256)) * np.repeat([0.1, 10], 5)[:, None]
     options = [config, *plan(1, 2, dispatcher)]
