@@ -133,7 +133,7 @@ def test_a_plan_that_does_not_fit_is_not_run(cpu, tmp_path, machine):
         ('{"tflops": Infinity}', "'tflops' to be a positive number"),
         ('{"ranks_per_node": 2.5}', "'ranks_per_node' to be a positive integer"),
         ('{"version": 2}', "expected version 1"),
-        (None, "expected the machine h100, h200 or a JSON file"),
+        (None, "expected the machine h100, h200, a100, "),
     ],
 )
 def test_bad_machine_file(moe_run, deepseek, tmp_path, text, cause):

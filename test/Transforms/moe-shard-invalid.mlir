@@ -43,7 +43,7 @@
 // MEMORY: no sharding is possible: {{.*}} a rank needs {{.*}} GB of memory, and has 80.00
 
 // RUN: not moe-opt %{layer} --moe-shard="ranks=2 machine=%t.missing" %{says}=MACHINE
-// MACHINE: expected the machine h100, h200 or a JSON file; cannot read
+// MACHINE: expected the machine h100, h200, a100, {{.*}} or a JSON file; cannot read
 
 // RUN: echo '{"version": 2}' > %t.json
 // RUN: not moe-opt %{layer} --moe-shard="ranks=2 machine=%t.json" %{says}=VERSION
