@@ -39,6 +39,7 @@ function(moe_add_tool name)
 endfunction()
 
 add_custom_target(MoeGenerated)
+add_dependencies(MoePrecompiled MoeGenerated)
 
 # moe_tablegen(input.td output.inc flags...)
 function(moe_tablegen input output)

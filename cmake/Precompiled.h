@@ -1,6 +1,7 @@
-// Upstream headers that most of the compiler includes. Sources still name what
+// Headers that most of the compiler includes. Sources still name what
 // they use; this list only makes that cheap.
 
+#include "MoeDialect/Tile/Tile.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"

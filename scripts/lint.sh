@@ -35,6 +35,9 @@ tidy() {
   local command=("$clang_tidy" --quiet "${plugin[@]}") status=0
   sources '*.cpp' ":!$plugin_source" |
     xargs -0 -n 1 -P "$(nproc)" "${command[@]}" -p "$build_dir" || status=1
+  # The plugin leaves out what the precompiled header holds, and so the dialects' headers.
+  "${command[@]}" include/MoeDialect/Tile/Tile.h -- -xc++ "${plugin_flags[@]}" -Iinclude \
+    -isystem "$build_dir/include" || status=1
   ((${#plugin[@]} == 0)) || "${command[@]}" "$plugin_source" -- "${plugin_flags[@]}" || status=1
   return $status
 }

@@ -19,14 +19,22 @@ done
 
 set_up "${options[@]}"
 install_python_packages test
-install_python_packages torch
-if ((${#selection[@]} == 0)); then
-  install_engine vllm-0.26
-  install_engine vllm-0.36
-  install_engine sglang-1.0
-fi
 put_ptxas_on_path
 # Without it, the tests that count instructions are skipped.
 has valgrind || apt_install valgrind || true
-build all
+
+# These mostly wait for the network, so the build runs meanwhile.
+install_large_packages() {
+  install_python_packages torch
+  if ((${#selection[@]} == 0)); then
+    install_engine vllm-0.26
+    install_engine vllm-0.36
+    install_engine sglang-1.0
+  fi
+}
+install_large_packages &
+status=0
+build all || status=$?
+wait $!
+((status == 0)) || exit $status
 run_suites "${selection[@]}"

@@ -16,7 +16,7 @@ static int64_t multiply(const moert::Shape &shape) {
                          std::multiplies<>());
 }
 
-static size_t getRowBytes(const HostTensor &tensor) {
+static size_t getTokenBytes(const HostTensor &tensor) {
   return tensor.shape.back() * sizeOf(tensor.type);
 }
 
@@ -38,8 +38,8 @@ std::vector<double> Batch::getValues(size_t index, int64_t first,
                                      int64_t count) const {
   const HostTensor &tensor = tensors[index];
   std::vector<double> values(count * tensor.shape.back());
-  moert::convert(tensor.data.data() + first * getRowBytes(tensor), tensor.type,
-                 values.data(), DType::F64, values.size());
+  moert::convert(tensor.data.data() + first * getTokenBytes(tensor),
+                 tensor.type, values.data(), DType::F64, values.size());
   return values;
 }
 
@@ -54,7 +54,7 @@ Batch Batch::cut(int64_t first, int64_t count) const {
   Batch result{{count}, {}};
   int64_t numTokens = getNumTokens();
   for (const HostTensor &tensor : tensors) {
-    size_t rowBytes = getRowBytes(tensor);
+    size_t rowBytes = getTokenBytes(tensor);
     HostTensor &part = result.tensors.emplace_back(
         HostTensor{tensor.type,
                    {count, tensor.shape.back()},

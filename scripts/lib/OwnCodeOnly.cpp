@@ -19,7 +19,7 @@ namespace {
 class ScopeSetter : public ASTConsumer {
   void HandleTranslationUnit(ASTContext &context) override {
     std::vector<Decl *> own;
-    // The precompiled header holds only system headers.
+    // Our own part of the precompiled header is checked by itself.
     for (Decl *decl : context.getTranslationUnitDecl()->noload_decls())
       if (decl->getLocation().isValid() &&
           !context.getSourceManager().isInSystemHeader(decl->getLocation()))
