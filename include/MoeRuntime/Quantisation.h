@@ -9,6 +9,11 @@
 
 namespace moert {
 
+/// Where a multimodal model's configuration keeps that of its text model. Each
+/// may lie within one before it.
+inline constexpr const char *kTextConfigKeys[] = {"thinker_config",
+                                                  "llm_config", "text_config"};
+
 /// What a model's `quantization_config` says about its weights.
 struct Quantisation {
   enum class Method { Fp8, Int8, PackedInt4, Gptq, Awq, Mxfp4 };

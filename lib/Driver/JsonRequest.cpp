@@ -288,6 +288,9 @@ static Status readImport(const Section &model, ImportOptions &options,
   if (model.has("dtype")) {
     MOE_ASSIGN(options.dtype, getType(model, kFloats));
   }
+  if (model.has("families")) {
+    MOE_ASSIGN(options.families, getPath(model, "families"));
+  }
   return model.read("experts-only", request.expertsOnly);
 }
 
@@ -295,8 +298,9 @@ static Status readImport(const Section &model, ImportOptions &options,
 static Status readModel(const Section &root, ModelRequest &request) {
   MOE_ASSIGN(const Json *json, root.find("model"));
   if (json->contains("checkpoint")) {
-    MOE_ASSIGN(Section model, root.enter("model", {"checkpoint", "layer",
-                                                   "dtype", "experts-only"}));
+    MOE_ASSIGN(Section model,
+               root.enter("model", {"checkpoint", "layer", "dtype",
+                                    "experts-only", "families"}));
     auto &source = request.source.emplace<CheckpointFiles>();
     MOE_ASSIGN(source.path, getPath(model, "checkpoint"));
     return readImport(model, source.options, request);
@@ -304,7 +308,7 @@ static Status readModel(const Section &root, ModelRequest &request) {
   if (json->contains("config")) {
     MOE_ASSIGN(Section model,
                root.enter("model", {"config", "tensors", "layer", "dtype",
-                                    "experts-only", "in-place"}));
+                                    "experts-only", "in-place", "families"}));
     auto &source = request.source.emplace<DescribedCheckpoint>();
     source.options.config = std::make_shared<const Json>((*json)["config"]);
     MOE_ASSIGN(source.tensors, readTensors(model));

@@ -6,6 +6,7 @@
 #include "MoeDialect/Moe/Moe.h"
 #include "MoeRuntime/ModuleImage.h"
 #include "MoeRuntime/Quantisation.h"
+#include "Runtime/Model/Settings.h"
 #include "Transforms/Layer.h"
 #include "Transforms/Manifest.h"
 #include "mlir/Parser/Parser.h"
@@ -232,5 +233,9 @@ std::string moe::driver::describeCode(const Model &model) {
   std::string text;
   llvm::raw_string_ostream stream(text);
   copy->print(stream);
+  // They decide which configurations a module can read.
+  for (const moert::Setting &setting : model.formula)
+    if (setting.name == moert::model::kFamiliesSetting)
+      stream << setting.value;
   return text;
 }

@@ -104,7 +104,7 @@ private:
   Value readSum(Read read, const Projection &projection, Value factor = {});
   Value finish(const Projection &projection);
   Value normalise(StringRef scales, double factor);
-  Value buildHiddenValue(ValueRange sums);
+  Value buildHiddenValue(ValueRange sums, float limit);
   Projection buildMlp(const Twine &prefix, Value input, Value plan = {},
                       Value inputWeights = {});
   Value buildLogits();
@@ -193,22 +193,27 @@ Value LayerBuilder::normalise(StringRef scales, double factor) {
 }
 
 /// `sums` are a value of any gate, and one of the up projection.
-Value LayerBuilder::buildHiddenValue(ValueRange sums) {
+Value LayerBuilder::buildHiddenValue(ValueRange sums, float limit) {
   if (stacked.function)
     return applyFunction(b, *stacked.function, sums);
   if (sums.size() == 1)
     return activate(b, settings.activation, sums[0]);
   Value g = sums[0];
   Value u = sums[1];
-  if (std::isfinite(settings.limit)) {
-    Value limit = constant(b, settings.limit);
-    g = arith::MinimumFOp::create(b, g, limit);
-    u = arith::MinimumFOp::create(b, u, limit);
-    u = arith::MaximumFOp::create(b, u, constant(b, -settings.limit));
+  const moert::model::ExpertRules &rules = settings.family->experts;
+  Value most = std::isfinite(limit) ? constant(b, limit) : Value();
+  if (most && !rules.limitsActivation)
+    g = arith::MinimumFOp::create(b, g, most);
+  if (most) {
+    u = arith::MinimumFOp::create(b, u, most);
+    u = arith::MaximumFOp::create(b, u, constant(b, -limit));
   }
-  if (double offset = settings.family->experts.upOffset; offset != 0)
-    u = plus(b, u, offset);
-  return arith::MulFOp::create(b, activate(b, settings.activation, g), u);
+  if (rules.upOffset != 0)
+    u = plus(b, u, rules.upOffset);
+  g = activate(b, settings.activation, g);
+  if (most && rules.limitsActivation)
+    g = arith::MinimumFOp::create(b, g, most);
+  return arith::MulFOp::create(b, g, u);
 }
 
 /// A GEMM is linear, so a weight on its input can follow it, and costs no
@@ -225,7 +230,7 @@ LayerBuilder::Projection LayerBuilder::buildMlp(const Twine &prefix,
     if (gate)
       sums.push_back(readSum(read, *gate, inputWeights));
     sums.push_back(readSum(read, up, inputWeights));
-    return buildHiddenValue(sums);
+    return buildHiddenValue(sums, plan ? settings.limit : settings.sharedLimit);
   });
   return project(prefix + "down", hidden, plan);
 }

@@ -2,10 +2,9 @@
 
 #include "MoeDialect/Import/Import.h"
 
+#include "MoeRuntime/Json.h"
 #include "Steps.h"
 #include "mlir/IR/Verifier.h"
-
-#include <nlohmann/json.hpp>
 
 using namespace mlir;
 using namespace mlir::moe;
@@ -38,6 +37,12 @@ Result<ImportedLayer> moe::importLayer(MLIRContext &context,
   MOE_ASSIGN(Config config, options.config
                                 ? Config::create(configPath, *options.config)
                                 : Config::read(configPath));
+  if (options.families) {
+    MOE_ASSIGN(nlohmann::json families,
+               readJsonFile(*options.families, moert::JsonSyntax::Strict));
+    MOE_ASSIGN(config.families, moert::model::readUserFamilies(
+                                    std::move(families), *options.families));
+  }
   MOE_ASSIGN(Settings settings, readSettings(config, options.layer));
   MOE_ASSIGN(std::vector<Weight> weights, findWeights(settings, checkpoint));
   DType type =
@@ -70,6 +75,8 @@ Result<ImportedLayer> moe::importLayer(MLIRContext &context,
         return weight.format && weight.format->inputs;
       }))
     formula.push_back(moert::model::getRounding(stated));
+  if (config.families)
+    formula.push_back(recordFamilies(*config.families));
   return ImportedLayer{std::move(module), settings.layer, settings.modelType,
                        std::move(formula)};
 }

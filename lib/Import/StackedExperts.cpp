@@ -18,8 +18,8 @@ namespace {
 /// What a configuration would say.
 struct Description {
   /// Its defaults are those of plain experts under a softmax router.
-  std::unique_ptr<moert::model::Family> family =
-      std::make_unique<moert::model::Family>();
+  std::shared_ptr<moert::model::Family> family =
+      std::make_shared<moert::model::Family>();
   Settings settings;
   /// The experts that ids count, which an `expert_map` may make more.
   int64_t numChoosable = 0;
@@ -89,8 +89,7 @@ static Result<Description> describe(const StackedExperts &experts,
   Description description;
   description.family->routing.weighsInput = experts.weighsInput;
   Settings &settings = description.settings;
-  settings.family = description.family.get();
-  settings.limit = HUGE_VALF;
+  settings.family = description.family;
   settings.topK = experts.topK;
   MOE_ASSIGN(settings.activation, findActivation(experts.activation));
   MOE_TRY(readSizes(experts, tensors, description));

@@ -12,7 +12,7 @@ from moe_mlir._hf_patches import has_hooks, has_own_forward, is_offloaded, strip
 from moe_mlir._hf_watch import FORMULAS
 
 #: Their decoder layers take a second result from the block, and drop it.
-RETURN_PAIRS = ("gpt_oss", "llama4_text")
+RETURN_PAIRS = ("gpt_oss", "llama4_text", "openai_privacy_filter")
 #: A block reads its configuration only when it is made, and every call asks for the mode.
 _IGNORED = ("config", "training")
 

@@ -36,6 +36,7 @@ class Options:
     capturable: bool = False
     peer_memory: bool = True
     compression: Literal["auto", "always", "never"] = "auto"
+    families: "str | os.PathLike[str] | None" = None
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,8 @@ class Deployment:
             sharding |= self._ranks.describe()
             if id(self._ranks.group) in _without_peer_access:
                 sharding["peer-memory"] = False
+        if self._options.families is not None and "experts" not in model:
+            model = model | {"families": describe_path(self._options.families)}
         request: Json = {"model": model, "sharding": sharding}
         request["compression"] = str(self._options.compression)
         if self._device != CPU:
@@ -137,7 +139,7 @@ class Deployment:
                 reply = send_request(request | wanted, folder)
                 self._load(reply.identity, str(module))
             known.add(reply.identity)
-            if "checkpoint" not in request["model"]:
+            if not {"checkpoint", "families"} & request["model"].keys():
                 _replies[asked] = reply
         return reply
 

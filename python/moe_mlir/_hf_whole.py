@@ -65,7 +65,10 @@ class BlockSite(Site):
             for own, is_there in part.tensors.items()
             if is_there
         }
+        # Aria has another name for it.
         self._down = f"{prefix}.experts.down_proj"
+        if self._down not in self._tensors:
+            self._down = next(name for name in self._tensors if ".experts." in name)
 
     def compile_for(self, block: nn.Module, device: "Device | None") -> None:
         """Raises what the compiler has against a block that has no edit. Changes nothing."""

@@ -162,6 +162,9 @@ def replace_blocks(
     Deployment("cpu" if device is None else device, None, options)
     blocks = _find_blocks(model)
     config = json.loads(model.config.get_text_config().to_json_string(use_diff=False))
+    # Granite's shared expert lies beside the block, where transformers still runs it.
+    if config["model_type"].startswith("granitemoe"):
+        config["shared_intermediate_size"] = 0
     if group is None:
         _replace_in_place(model, blocks, config, device, options)
     else:

@@ -319,7 +319,7 @@ def test_no_weights(refuse, model):
 
 def test_dense_model(refuse, model):
     edit_json(model / "config.json", lambda config: config.update(model_type="llama"))
-    assert_says(refuse(model), "config.json", "llama", "expected one of deepseek_v2")
+    assert_says(refuse(model), "config.json", "llama", "--families")
 
 
 def test_missing_tensor(refuse, model):

@@ -36,8 +36,10 @@ static Arguments listResults(const Options &o) {
 }
 
 static Arguments listInputs(const Options &o) {
-  Arguments inputs{
-      {"--input", o.input}, {"--routing", o.routing}, {"--balance", o.balance}};
+  Arguments inputs{{"--input", o.input},
+                   {"--routing", o.routing},
+                   {"--balance", o.balance},
+                   {"--families", o.import.families.value_or("")}};
   for (const std::string &path : o.placements)
     inputs.push_back({"--placement", path});
   // The name of a built-in machine is no path.

@@ -58,6 +58,8 @@ struct Flags {
                cl::desc("Safetensors file or checkpoint for a .mlir model")};
   Opt<int64_t> layer{"layer", cl::value_desc("N"),
                      cl::desc("Decoder layer (default: the first MoE layer)")};
+  Text families{"families", cl::value_desc("file"),
+                cl::desc("Descriptions of further model types")};
   Choice<moert::DType> dtype{
       "dtype", cl::desc("Type of activations (default: the checkpoint's)"),
       cl::values(clEnumValN(moert::DType::BF16, "bf16", "bfloat16"),

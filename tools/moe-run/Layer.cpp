@@ -22,6 +22,9 @@ static Result<driver::ModelSource> getSource(const Options &o) {
   }
   if (o.import.layer)
     return fail("--layer is for checkpoints; ", o.model, " is one layer");
+  if (o.import.families)
+    return fail("--families is for checkpoints; ", o.model,
+                " states its own formula");
   if (o.import.quantize)
     return fail("--quantize is for checkpoints; in ", o.model,
                 ", mark the weights as quantized");

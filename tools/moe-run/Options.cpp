@@ -173,6 +173,8 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   o.weights = flags.weights;
   if (flags.layer.getNumOccurrences())
     o.import.layer = flags.layer;
+  if (flags.families.getNumOccurrences())
+    o.import.families = flags.families;
   if (flags.dtype.getNumOccurrences())
     o.import.dtype = flags.dtype;
   o.import.fp8Activations = flags.fp8Activations;

@@ -31,6 +31,8 @@ struct ImportOptions {
   /// Whether quantised experts get inputs of e4m3, if their format asks for
   /// none.
   bool fp8Activations = false;
+  /// The path of a file that describes further families.
+  std::optional<std::string> families{};
 };
 
 struct ImportedLayer {

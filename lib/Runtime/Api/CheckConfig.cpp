@@ -1,5 +1,6 @@
 //===- CheckConfig.cpp - A module against a checkpoint's configuration ----===//
 
+#include "MoeRuntime/Json.h"
 #include "MoeRuntime/WeightChecks.h"
 #include "Runtime/Api/Api.h"
 #include "Runtime/Model/Settings.h"
@@ -38,6 +39,8 @@ static bool isGiven(const Setting &setting, const Ports &inputs) {
 static Status compare(const Formula &found, const Formula &expected,
                       const Ports &inputs, const std::string &whose) {
   for (const Setting &wanted : expected) {
+    if (wanted.name == model::kFamiliesSetting)
+      continue;
     const Setting *setting = findNamed(found, wanted.name);
     if (!setting)
       return fail("cannot be compared with the module's unknown setting '",
@@ -68,7 +71,14 @@ static Status compareUnrecorded(const ModuleData &data, const Formula &found,
 
 Status ModuleData::checkConfig(const Description &checkpoint,
                                std::optional<int64_t> given) const {
-  const model::Config &config = checkpoint.config;
+  model::Config config = checkpoint.config;
+  if (const Setting *own = findNamed(image.formula, model::kFamiliesSetting)) {
+    const std::string name = "the module's families";
+    MOE_ASSIGN(nlohmann::json families,
+               parseJson(own->value, name, JsonSyntax::Strict));
+    MOE_ASSIGN(config.families,
+               model::readUserFamilies(std::move(families), name));
+  }
   std::optional<int64_t> ownLayer = image.findLayer();
   if (!ownLayer)
     return {};

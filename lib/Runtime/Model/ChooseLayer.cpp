@@ -1,5 +1,6 @@
 //===- ChooseLayer.cpp - Which layers have experts ------------------------===//
 
+#include "MoeRuntime/Json.h"
 #include "Settings.h"
 
 using namespace moert;
@@ -30,51 +31,76 @@ listByRules(const Config &config, const LayerRules &rules, int64_t numLayers) {
   MOE_ASSIGN(int64_t first, config.get(rules.first, 0, kMaxLayers));
   MOE_ASSIGN(int64_t last, config.get(rules.last, -1, kMaxLayers));
   MOE_ASSIGN(int64_t step, config.get(rules.step, 1, kMaxLayers));
+  MOE_ASSIGN(int64_t remainder, config.get(rules.remainder, 0, step - 1));
   MOE_ASSIGN(IntegerList dense, config.get(rules.dense));
   std::sort(dense.begin(), dense.end());
   IntegerList layers;
   for (int64_t layer = first; isEnabled && layer < numLayers; ++layer)
-    if ((layer + rules.stepOffset) % step == 0 && (last < 0 || layer <= last) &&
+    if ((layer + rules.stepOffset) % step == remainder &&
+        (last < 0 || layer <= last) &&
         !std::binary_search(dense.begin(), dense.end(), layer))
       layers.push_back(layer);
   return layers;
+}
+
+/// Step writes them in a string, with commas between them.
+static Result<IntegerList> readListed(const Config &config,
+                                      const std::string &name) {
+  if (auto text = config.get(Key<std::string>{{name}}); text.ok())
+    if (auto list = parseJson("[" + *text + "]", name);
+        list.ok() && !findMismatch<IntegerList>(*list))
+      return list->get<IntegerList>();
+  return config.get(Key<IntegerList>{{name}});
 }
 
 static Result<IntegerList> listMoeLayers(const Config &config,
                                          const LayerRules &rules,
                                          const StringList &kinds,
                                          int64_t numLayers) {
-  if (kinds.empty() && !config.has(rules.listed))
-    return listByRules(config, rules, numLayers);
-  IntegerList listed;
-  if (kinds.empty()) {
-    MOE_ASSIGN(listed, config.get(Key<IntegerList>{{rules.listed}}));
+  auto select = [&](auto hasExperts) {
+    IntegerList layers;
+    for (int64_t layer = 0; layer < numLayers; ++layer)
+      if (hasExperts(layer))
+        layers.push_back(layer);
+    return layers;
+  };
+  if (!kinds.empty())
+    return select(
+        [&](int64_t layer) { return contains(rules.moeKinds, kinds[layer]); });
+  if (!rules.listed.empty() && config.has(rules.listed)) {
+    MOE_ASSIGN(IntegerList listed, readListed(config, rules.listed));
+    std::sort(listed.begin(), listed.end());
+    return select([&](int64_t layer) {
+      return std::binary_search(listed.begin(), listed.end(), layer);
+    });
   }
-  std::sort(listed.begin(), listed.end());
-  IntegerList layers;
-  for (int64_t layer = 0; layer < numLayers; ++layer)
-    if (kinds.empty() ? std::binary_search(listed.begin(), listed.end(), layer)
-                      : contains(rules.moeKinds, kinds[layer]))
-      layers.push_back(layer);
-  return layers;
+  MOE_ASSIGN(IntegerList flags, config.get(rules.flags));
+  if (flags.empty())
+    return listByRules(config, rules, numLayers);
+  if (static_cast<int64_t>(flags.size()) < numLayers)
+    return config.fail("expected ", config.quote(rules.flags),
+                       " to have an entry for each layer, found ",
+                       flags.size());
+  return select([&](int64_t layer) { return flags[layer] != 0; });
 }
 
 Result<bool> model::chooseLayer(const Config &config, Settings &settings,
                                 std::optional<int64_t> layer) {
   const Family &family = *settings.family;
   const LayerRules &rules = family.layers;
+  // A family without a usual number of layers has as many as kinds.
+  const bool countsKinds = !family.numLayers.fallback && !rules.kinds.empty();
   StringList kinds;
   auto kindsKey =
       std::find_if(rules.kinds.begin(), rules.kinds.end(),
                    [&](const std::string &name) { return config.has(name); });
   if (kindsKey != rules.kinds.end()) {
     MOE_ASSIGN(kinds, config.get(Key<StringList>{{*kindsKey}}));
-  } else if (!family.numLayers.fallback) {
+  } else if (countsKinds) {
     return config.fail("the key '", rules.kinds.back(), "' is missing");
   }
-  // A family without a usual number of layers has as many as kinds.
   auto numLayers = static_cast<int64_t>(kinds.size());
-  if (family.numLayers.fallback) {
+  if (!countsKinds) {
     MOE_ASSIGN(numLayers, config.get(family.numLayers, 1, kMaxLayers));
   }
   if (kindsKey != rules.kinds.end() &&
@@ -98,7 +124,7 @@ Result<bool> model::chooseLayer(const Config &config, Settings &settings,
   settings.numLayers = numLayers;
   settings.lastMoeLayer = layers.back();
   if (!kinds.empty())
-    return kinds[settings.layer] == rules.hashKind;
+    return !rules.hashKind.empty() && kinds[settings.layer] == rules.hashKind;
   MOE_ASSIGN(int64_t numHashLayers,
              config.get(rules.numHashLayers, 0, kMaxLayers));
   return settings.layer < numHashLayers;

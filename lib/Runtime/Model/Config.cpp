@@ -3,6 +3,7 @@
 #include "Config.h"
 
 #include "MoeRuntime/Json.h"
+#include "MoeRuntime/Quantisation.h"
 
 #include <algorithm>
 #include <functional>
@@ -18,9 +19,8 @@ static bool isInt64(const Json &value) {
   return value.is_number_integer();
 }
 
-/// What `value` would have to be to give a `T`; null if it is that already.
 template <typename T>
-static const char *findMismatch(const Json &value) {
+const char *model::findMismatch(const Json &value) {
   if constexpr (std::is_same_v<T, bool>)
     return value.is_boolean() ? nullptr : "true or false";
   else if constexpr (std::is_same_v<T, int64_t>)
@@ -40,6 +40,13 @@ static const char *findMismatch(const Json &value) {
                : "a list of integers";
 }
 
+template const char *model::findMismatch<bool>(const Json &);
+template const char *model::findMismatch<int64_t>(const Json &);
+template const char *model::findMismatch<double>(const Json &);
+template const char *model::findMismatch<std::string>(const Json &);
+template const char *model::findMismatch<StringList>(const Json &);
+template const char *model::findMismatch<IntegerList>(const Json &);
+
 Result<Config> Config::read(const std::string &path) {
   MOE_ASSIGN(Json values, readJsonFile(path));
   return create(path, std::move(values));
@@ -55,13 +62,19 @@ Result<Config> Config::create(const std::string &path, Json values) {
       types.push_back(type);
   };
   noteType(values);
-  if (Json text = values.value("text_config", Json()); text.is_object()) {
+  bool isNested = false;
+  for (const char *key : kTextConfigKeys) {
+    Json text = values.value(key, Json());
+    if (!text.is_object())
+      continue;
+    isNested = true;
     noteType(text);
     for (const auto &[name, value] : text.items())
       if (!value.is_null() || !values.contains(name))
         values[name] = value;
   }
   Config config(path, std::make_shared<const Json>(std::move(values)));
+  config.isNested = isNested;
   config.modelTypes = std::move(types);
   return config;
 }
@@ -75,10 +88,19 @@ Status Config::check(const Pin &pin) const {
   if (!has(pin.name))
     return {};
   const Json &value = getForLayer(&(*values)[pin.name], layer);
-  if (value == Json::parse(pin.value))
-    return {};
+  std::string allowed;
+  for (const std::string &text : pin.values) {
+    if (value == Json::parse(text))
+      return {};
+    allowed += (allowed.empty() ? "" : " or ") + text;
+  }
   return fail("unsupported '", pin.name, "' ", describeJson(value), "; ",
-              modelTypes[0], " needs ", pin.value);
+              modelTypes[0], " needs ", allowed.empty() ? "null" : allowed);
+}
+
+bool Config::hasAny(const std::vector<std::string> &names) const {
+  return std::any_of(names.begin(), names.end(),
+                     [&](const std::string &name) { return has(name); });
 }
 
 bool Config::has(const std::string &name) const {

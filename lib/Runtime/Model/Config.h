@@ -25,26 +25,34 @@ struct Key {
   bool isPerLayer = false;
 };
 
-/// A key that is refused unless it is absent, null or has this value, in JSON.
+/// A key that is refused unless it is absent, null or has one of these values,
+/// in JSON.
 struct Pin {
   std::string name;
-  std::string value;
+  std::vector<std::string> values;
 };
 
 using IntegerList = std::vector<int64_t>;
 /// A string stands for the list of its characters.
 using StringList = std::vector<std::string>;
 
+/// What `value` would have to be to give a `T`; null if it is that already.
+template <typename T>
+const char *findMismatch(const nlohmann::json &value);
+
+struct UserFamilies;
+
 /// The settings of one model. Every error names the file and the key.
 class Config {
 public:
-  /// The keys of a multimodal model's `text_config` replace the outer ones.
+  /// The keys of a multimodal model's text model replace the outer ones.
   static Result<Config> read(const std::string &path);
   /// The same from a file's content. `path` only names it in errors.
   static Result<Config> create(const std::string &path, nlohmann::json values);
 
   /// Whether `name` is present and not `null`.
   bool has(const std::string &name) const;
+  bool hasAny(const std::vector<std::string> &names) const;
 
   /// `T` is bool, int64_t, double, std::string or a list. Spellings that
   /// disagree are refused.
@@ -59,6 +67,10 @@ public:
 
   /// The `model_type`s that it names, the outermost first.
   StringList modelTypes;
+  /// Whether they lie within those of a multimodal model.
+  bool isNested = false;
+  /// Those that the user has described; null if none.
+  std::shared_ptr<const UserFamilies> families;
   /// What keys with a value for each layer are read for.
   int64_t layer = 0;
 

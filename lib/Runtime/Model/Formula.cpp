@@ -77,6 +77,8 @@ static void addExperts(Writer &writer, const Settings &s) {
   writer.add("gated", !family.tensors.experts[0].gate.empty());
   writer.add("activation", nameOf(s.activation), {rules.activation.names});
   writer.add("limit", s.limit, {rules.limit.names});
+  writer.add("limits_activation",
+             rules.limitsActivation && std::isfinite(s.limit));
   writer.add("up_offset", static_cast<float>(rules.upOffset));
   writer.add("expert_biases", rules.haveBiases);
   writer.add("weighs_input", family.routing.weighsInput);
@@ -91,6 +93,11 @@ static void addRest(Writer &writer, const Settings &s) {
              {family.shared.count.names, family.shared.width.names});
   writer.add("shared_gate",
              s.sharedWidth > 0 && !family.tensors.sharedGate.empty());
+  const float sharedLimit = s.sharedWidth > 0 ? s.sharedLimit : HUGE_VALF;
+  writer.add("shared_limit", sharedLimit,
+             {family.shared.limit.names, family.experts.limit.names});
+  writer.add("limits_shared_activation",
+             family.experts.limitsActivation && std::isfinite(sharedLimit));
   writer.add("dense_biases",
              s.hasDenseBiases && s.sharedWidth + s.latentWidth > 0,
              {family.shared.hasBiases.names});

@@ -40,13 +40,6 @@ const char *model::nameOf(Scoring scoring) {
   return findFirstName(listScorings(), scoring);
 }
 
-std::string model::join(const Names &names) {
-  std::string text;
-  for (const std::string &name : names)
-    text += (text.empty() ? "" : ", ") + name;
-  return text;
-}
-
 template <typename T>
 static Result<T> lookUp(const Config &config, const Key<std::string> &key,
                         const Spellings<T> &spellings) {
@@ -61,31 +54,10 @@ static Result<T> lookUp(const Config &config, const Key<std::string> &key,
                      "\"; expected one of ", join(known));
 }
 
-static Status findFamily(const Config &config, Settings &settings) {
-  MOE_TRY(config.get(Key<std::string>{{"model_type"}}));
-  // A multimodal model of any type may hold a text model that we know.
-  for (const std::string &type : config.modelTypes) {
-    for (const Family &family : getFamilies()) {
-      if (!contains(family.modelTypes, type))
-        continue;
-      settings.family = &family;
-      settings.modelType = type;
-      return {};
-    }
-  }
-  Names known;
-  for (const Family &family : getFamilies())
-    known.insert(known.end(), family.modelTypes.begin(),
-                 family.modelTypes.end());
-  std::sort(known.begin(), known.end());
-  return config.fail("unsupported 'model_type' \"", config.modelTypes[0],
-                     "\"; expected one of ", join(known));
-}
-
 static Result<float> readFloat(const Config &config, const Key<double> &key,
                                double least) {
   MOE_ASSIGN(double value, config.get(key));
-  if (!key.names.empty() &&
+  if ((!key.names.empty() || value != HUGE_VAL) &&
       !(value >= least && value <= std::numeric_limits<float>::max()))
     return config.fail("expected ", config.quote(key), " to be finite in f32",
                        least == 0 ? " and not negative" : "", ", found ",
@@ -106,6 +78,43 @@ static Result<std::optional<DType>> readDType(const Config &config) {
                                        {"float64", DType::F32}});
 }
 
+static Status readLimits(const Config &config, Settings &settings) {
+  const Family &family = *settings.family;
+  MOE_ASSIGN(settings.limit, readFloat(config, family.experts.limit, 0));
+  if (settings.limit == 0 && family.experts.isZeroNoLimit)
+    settings.limit = HUGE_VALF;
+  settings.sharedLimit = settings.limit;
+  if (const Key<double> &own = family.shared.limit;
+      own.fallback || !own.names.empty()) {
+    MOE_ASSIGN(float limit, readFloat(config, own, 0));
+    settings.sharedLimit = limit == 0 ? HUGE_VALF : limit;
+  }
+  return {};
+}
+
+/// A part without names, or one that a layout has no place for, would be left
+/// out of the layer.
+static Status checkIsDescribed(const Config &config, const Settings &s) {
+  const TensorNames &names = s.family->tensors;
+  const std::pair<const char *, bool> lacks[] = {
+      {"shared", s.sharedWidth > 0 && names.shared.empty()},
+      {"to_latent", s.latentWidth > 0 && names.toLatent.empty()},
+      {"from_latent", s.latentWidth > 0 && names.fromLatent.empty()},
+      {"hash_table", s.hashTableRows > 0 && names.hashTable.empty()}};
+  for (auto [field, isLacking] : lacks)
+    if (isLacking)
+      return config.fail("the layer needs 'tensors.", field,
+                         "', which the description of ", s.modelType, " lacks");
+  bool hasOffset = s.family->experts.upOffset != 0;
+  if ((names.experts[0].gate.empty() &&
+       (hasOffset || std::isfinite(s.limit))) ||
+      (s.sharedWidth > 0 && names.shared[0].gate.empty() &&
+       (hasOffset || std::isfinite(s.sharedLimit))))
+    return config.fail("the description of ", s.modelType,
+                       " has a limit or an 'up_offset', which need a gate");
+  return {};
+}
+
 static Status readSizes(const Config &config, Settings &settings) {
   const Family &family = *settings.family;
   MOE_ASSIGN(settings.hiddenSize, config.get(family.hiddenSize, 1, kMaxWidth));
@@ -121,7 +130,6 @@ static Status readSizes(const Config &config, Settings &settings) {
   MOE_ASSIGN(settings.latentWidth,
              config.get(family.experts.latentWidth, 0, kMaxWidth));
   MOE_ASSIGN(settings.hasDenseBiases, config.get(family.shared.hasBiases));
-  MOE_ASSIGN(settings.limit, readFloat(config, family.experts.limit, 0));
   MOE_ASSIGN(settings.normEpsilon, readFloat(config, family.normEpsilon, 0));
   return {};
 }
@@ -134,9 +142,7 @@ static Status readGroups(const Config &config, Settings &settings) {
   if (!hasGroups)
     return {};
   MOE_ASSIGN(int64_t count, config.get(rules.numGroups));
-  const Names &names = rules.numGroups.names;
-  if (count == 0 && std::none_of(names.begin(), names.end(),
-                                 [&](auto &name) { return config.has(name); }))
+  if (count == 0 && !config.hasAny(rules.numGroups.names))
     return {};
   std::string countKey = config.quote(rules.numGroups);
   std::string keepKey = config.quote(rules.numKeptGroups);
@@ -201,6 +207,8 @@ Result<Settings> model::readSettings(const Config &given,
                config.get(family.vocabulary, 1, kMaxWidth));
   }
   MOE_TRY(readSizes(config, settings));
+  MOE_TRY(readLimits(config, settings));
+  MOE_TRY(checkIsDescribed(config, settings));
   MOE_TRY(readRouting(config, settings));
   MOE_ASSIGN(settings.activation,
              lookUp(config, family.experts.activation, listActivations()));

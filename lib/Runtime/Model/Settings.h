@@ -8,12 +8,10 @@
 #ifndef RUNTIME_MODEL_SETTINGS_H
 #define RUNTIME_MODEL_SETTINGS_H
 
-#include "Families.h"
+#include "Family.h"
 #include "MoeRuntime/DType.h"
 #include "MoeRuntime/Formula.h"
 #include "MoeRuntime/Quantisation.h"
-
-#include <algorithm>
 
 namespace moert::model {
 
@@ -37,7 +35,7 @@ struct Groups {
 
 /// Checked for consistency.
 struct Settings {
-  const Family *family = nullptr;
+  std::shared_ptr<const Family> family;
   std::string modelType;
   int64_t layer = 0;
   int64_t numLayers = 0;
@@ -51,7 +49,9 @@ struct Settings {
   int64_t latentWidth = 0;
   int64_t hashTableRows = 0;
   bool hasDenseBiases = false;
-  float limit = 0;
+  /// Each is infinite if there is none.
+  float limit = HUGE_VALF;
+  float sharedLimit = HUGE_VALF;
   float normEpsilon = 0;
   Scoring scoring = Scoring::Softmax;
   int64_t topK = 0;
@@ -67,6 +67,18 @@ struct Settings {
 Result<Settings> readSettings(const Config &config,
                               std::optional<int64_t> layer);
 
+/// Sets the family and the model's type. The user's families come first.
+Status findFamily(const Config &config, Settings &settings);
+
+/// Refuses a mistake in any of the user's `families`.
+Result<std::shared_ptr<const UserFamilies>>
+readUserFamilies(nlohmann::json families, const std::string &name);
+
+/// A module keeps the user's families with its formula, under this name, so
+/// that it can read their configurations too.
+constexpr const char *kFamiliesSetting = "families";
+Setting recordFamilies(const UserFamilies &families);
+
 /// Sets the layer, and returns whether it is a hash layer.
 Result<bool> chooseLayer(const Config &config, Settings &settings,
                          std::optional<int64_t> layer);
@@ -80,14 +92,6 @@ Formula getFormula(const Config &config, const Settings &settings);
 
 /// How a model's scheme rounds the experts' inputs.
 Setting getRounding(const std::optional<Quantisation> &stated);
-
-/// With commas between them.
-std::string join(const Names &names);
-
-template <typename Range, typename T>
-bool contains(const Range &range, const T &value) {
-  return std::find(range.begin(), range.end(), value) != range.end();
-}
 
 } // namespace moert::model
 

@@ -366,7 +366,10 @@ static Status checkSideFiles(const Section &section,
 
 static Result<std::optional<Quantisation>> readRoot(const Section &root,
                                                     bool isFile) {
-  const Section text = root.enter("text_config");
+  Section text = root;
+  for (const char *key : kTextConfigKeys)
+    if (text.get(key).is_object())
+      text = text.enter(key);
   MOE_ASSIGN(Section section, findSection(root, text));
   std::optional<Quantisation> result;
   if (!section.values.is_null()) {

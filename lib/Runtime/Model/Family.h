@@ -1,10 +1,11 @@
-//===- Families.h - What differs between model families ---------*- C++ -*-===//
+//===- Family.h - What differs between model families -----------*- C++ -*-===//
 
-#ifndef RUNTIME_MODEL_FAMILIES_H
-#define RUNTIME_MODEL_FAMILIES_H
+#ifndef RUNTIME_MODEL_FAMILY_H
+#define RUNTIME_MODEL_FAMILY_H
 
 #include "Config.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace moert::model {
@@ -30,16 +31,18 @@ struct LayerRules {
   /// L is at least `first`, and at most `last` unless that is -1.
   Key<int64_t> first{{}, 0};
   Key<int64_t> last{{}, -1};
-  /// This divides L + `stepOffset`.
+  /// Dividing L + `stepOffset` by this leaves `remainder`.
   Key<int64_t> step{{}, 1};
   int64_t stepOffset = 0;
+  Key<int64_t> remainder{{}, 0};
   /// L is not among these.
   Key<IntegerList> dense{{}, IntegerList()};
-  /// If present, either of these replaces the rules above: the MoE layers, or
-  /// each layer's kind. Of several keys for kinds, the first present counts.
-  std::string listed;
+  /// The first of these that is present replaces the rules above: each layer's
+  /// kind, the MoE layers, or for each layer whether it is one.
   Names kinds;
-  Names moeKinds;
+  Names moeKinds{"sparse"};
+  std::string listed;
+  Key<IntegerList> flags{{}, IntegerList()};
   /// Such layers take their experts from a table: by kind, or else the first.
   std::string hashKind;
   Key<int64_t> numHashLayers{{}, 0};
@@ -71,6 +74,9 @@ struct RoutingRules {
 struct ExpertRules {
   Key<std::string> activation{{"hidden_act"}, "silu"};
   Key<double> limit{{}, HUGE_VAL};
+  /// Whether the gate is limited after the activation instead.
+  bool limitsActivation = false;
+  bool isZeroNoLimit = false;
   double upOffset = 0;
   bool haveBiases = false;
   /// The width that they work in, between two projections; 0 for none.
@@ -81,6 +87,8 @@ struct SharedRules {
   /// Its width is `width`, plus `count` times that of a routed expert.
   Key<int64_t> count{{}, 0};
   Key<int64_t> width{{}, 0};
+  /// 0 for none. Without a value it has the limit of the routed experts.
+  Key<double> limit;
   /// Also for the latent projections.
   Key<bool> hasBiases{{}, false};
 };
@@ -89,12 +97,18 @@ struct SharedRules {
 /// block, and one of the other names. A family lacks those that are empty.
 struct TensorNames {
   Names layerPrefixes{"model.layers.", "layers."};
+  /// Whether its layers may also lie within a multimodal model.
+  bool isMultimodal = false;
   Names blocks{"mlp."};
   /// Within the block, a tensor with one of these prefixes must be used.
   Names owned{""};
   Names router{"gate.weight"};
   Names routerBias, correction, expertScale, hashTable;
-  std::vector<MlpNames> experts, shared;
+  std::vector<MlpNames> experts{
+      {"experts.{e}.gate_proj.weight", "experts.{e}.up_proj.weight",
+       "experts.{e}.down_proj.weight"},
+      {"experts.gate_up_proj", "experts.gate_up_proj", "experts.down_proj"}};
+  std::vector<MlpNames> shared;
   /// A row whose sigmoid multiplies the shared expert.
   Names sharedGate;
   Names toLatent, fromLatent;
@@ -103,9 +117,11 @@ struct TensorNames {
   Names routerNorm, expertNorm;
 };
 
-/// The fallbacks of its keys are those of transformers.
 struct Family {
-  Names modelTypes;
+  /// Why its layer cannot be built; empty if it can.
+  std::string refusal;
+  /// The spellings of each key that it reads.
+  std::vector<Names> keys;
   Key<int64_t> numLayers{{"num_hidden_layers"}};
   Key<int64_t> hiddenSize{{"hidden_size"}};
   Key<int64_t> expertWidth{{"moe_intermediate_size"}};
@@ -121,8 +137,19 @@ struct Family {
   TensorNames tensors;
 };
 
-const std::vector<Family> &getFamilies();
+/// Reads a description, as docs/families.md defines them, that has all that it
+/// inherits. Errors start with `name`.
+Result<Family> readFamily(const nlohmann::json &description,
+                          const std::string &name);
+
+/// With commas between them.
+std::string join(const Names &names);
+
+template <typename Range, typename T>
+bool contains(const Range &range, const T &value) {
+  return std::find(range.begin(), range.end(), value) != range.end();
+}
 
 } // namespace moert::model
 
-#endif // RUNTIME_MODEL_FAMILIES_H
+#endif // RUNTIME_MODEL_FAMILY_H
