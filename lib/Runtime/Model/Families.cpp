@@ -116,8 +116,10 @@ static std::optional<int64_t> measureFit(const Config &config,
   for (const Names &spellings : family.keys) {
     // A value of 0 turns its setting off, which fits a family without it too.
     if (auto number = config.get(Key<double>{spellings});
-        !number.ok() || *number != 0)
-      fit += config.hasAny(spellings) ? 2 : -1;
+        number.ok() && *number == 0)
+      continue;
+    fit += config.hasAny(spellings) ? 2 : -1;
+    fit += config.has(spellings[0]) ? 1 : 0;
   }
   return fit;
 }
