@@ -15,6 +15,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.reload import meta
 
 from moe_mlir._engine import SWITCH, Report, Unsupported, is_enabled
 from moe_mlir._mirrors import settle_all
@@ -75,8 +76,8 @@ def _report(_: Any, model: Any) -> None:
         _logger.info("moe_mlir finds none of vLLM's MoE layers in %s", type(model).__name__)
 
 
-def _follow(owner: type, name: str, hook: Callable[[Any, Any], None]) -> None:
-    """After each call of a method, `hook` is given its object and its result."""
+def _follow(owner: object, name: str, hook: Callable[[Any, Any], None]) -> None:
+    """After each call of a function, `hook` is given its first argument and its result."""
     method = getattr(owner, name)
 
     @functools.wraps(method)
@@ -114,5 +115,7 @@ def install() -> None:
     for loader in BaseModelLoader, *BaseModelLoader.__subclasses__():
         if "load_model" in vars(loader):
             _follow(loader, "load_model", _report)
+    # vLLM 0.26 reloads into fresh memory, and no loader writes the padding of the experts.
+    _follow(meta, "materialize_meta_tensor", lambda _, tensor: tensor.data.zero_())
     # vLLM keys its compiled graphs by these variables, and passes them on to Ray's workers.
     envs.environment_variables[SWITCH] = is_enabled

@@ -119,7 +119,16 @@ def observe(llm, observer, job):
 
 
 def reload(llm, folder):
-    llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+    """vLLM takes fresh memory for it, which here holds NaN in every type."""
+    allocate = torch.empty_strided
+
+    def allocate_used(*args, **settings):
+        tensor = allocate(*args, **settings)
+        tensor.untyped_storage().fill_(255)
+        return tensor
+
+    with mock.patch.object(torch, "empty_strided", allocate_used):
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
 
 
 def load(llm, folder):
