@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
-from moe_mlir._fork import delay_forks
+from moe_mlir._fork import delay_forks, make_folder
 from moe_mlir._library import DTYPES, MoeError
 from moe_mlir._tools import locate
 
@@ -84,10 +84,11 @@ def serialise(request: Json) -> str:
     return json.dumps(request, default=_convert_integer)
 
 
-def _run_driver(request: Path) -> Json:
+def run_driver(*arguments: str | Path) -> Json:
+    """The JSON that moe-run prints."""
     with delay_forks:
         process = subprocess.Popen(
-            [locate("moe-run"), "--internal-request", request],
+            [locate("moe-run"), *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -105,14 +106,25 @@ def _run_driver(request: Path) -> Json:
     return reply
 
 
-def send_request(request: Json, folder: str) -> Reply:
-    """The compiler's notes become warnings."""
+def _ask(request: Json, folder: str) -> Json:
     # A pipe would never end if the child of a fork held it open.
     path = Path(folder, "request.json")
     path.write_text(serialise(request))
-    reply = _run_driver(path)
+    reply = run_driver("--internal-request", path)
     if error := reply.get("error"):
         raise _ERRORS.get(error["kind"], MoeError)(error["message"])
+    return reply
+
+
+def check_import(model: Json) -> None:
+    """Raises what the compiler has against a request's `model`, wherever that is to run."""
+    with make_folder() as folder:
+        _ask({"model": model}, folder)
+
+
+def send_request(request: Json, folder: str) -> Reply:
+    """The compiler's notes become warnings."""
+    reply = _ask(request, folder)
     for note in reply["notes"]:
         warnings.warn(note, stacklevel=1)
     return Reply(reply["identity"], reply["layer"], tuple(reply.get("plain-gemms", ())))

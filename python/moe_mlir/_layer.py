@@ -5,13 +5,13 @@ import importlib.util
 import operator
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from moe_mlir import _numpy
-from moe_mlir._compiler import LAYER_TYPES, TYPE_NAMES, Json, Options, describe_path
+from moe_mlir import _hub, _numpy
+from moe_mlir._compiler import LAYER_TYPES, TYPE_NAMES, Json, Options, check_import, describe_path
 from moe_mlir._deployment import Deployment
 from moe_mlir._fork import delay_forks
 from moe_mlir._library import INSTANCES, MoeError, Port, Source
@@ -51,7 +51,23 @@ def _check_folder(folder: PathLike) -> None:
     if os.path.isfile(path):
         raise MoeError(f"'{path}' is a file; name the checkpoint's folder")
     if not os.path.isdir(path):
-        raise MoeError(f"there is no folder '{path}'; a model on the Hub must be downloaded first")
+        raise MoeError(f"there is no folder '{path}'")
+
+
+def _fetch_layer(snapshot: _hub.Snapshot, model: Json, options: Options | None) -> None:
+    """The shards that the compiler reads. No other rank takes part, as each may lack others."""
+    if options is not None and options.families is not None:
+        model = model | {"families": describe_path(options.families)}
+    snapshot.supply(lambda: check_import(model))
+
+
+def _find_gather(group: "Group | None", key: str) -> Callable[[bytes], bytes]:
+    if group is None:
+        return bytes
+    with delay_forks:
+        from moe_mlir._ranks import Ranks
+
+    return Ranks(group, INSTANCES[key].device).gather
 
 
 def describe_import(layer: int | None, dtype: object, experts_only: bool) -> Json:
@@ -165,23 +181,46 @@ class Layer:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     @classmethod
+    def _load_from_hub(
+        cls, key: str, snapshot: _hub.Snapshot, layer: int | None, group: "Group | None"
+    ) -> "Layer":
+        """Fetches what only the library reads: a stored module's tensors, and static scales."""
+
+        def load() -> "Layer":
+            with _open_source(snapshot.folder) as source:
+                return cls(key, source, layer)
+
+        return snapshot.supply(load, _find_gather(group, key))
+
+    @classmethod
     def from_checkpoint(
         cls,
         folder: PathLike,
         layer: int | None = None,
         *,
+        revision: str | None = None,
         dtype: object = None,
         experts_only: bool = False,
         device: Device = "cpu",
         group: "Group | None" = None,
         options: Options | None = None,
     ) -> "Layer":
-        """A decoder layer's MoE block, by default the first, from a Hugging Face checkpoint."""
-        _check_folder(folder)
+        """A decoder layer's MoE block, by default the first, from a Hugging Face checkpoint.
+
+        `folder` may also be a name on the Hub, with a `revision`. Only the shards that hold the
+        block are fetched.
+        """
         deployment = Deployment(device, group, options)
+        wanted = describe_import(layer, dtype, experts_only)
+        if name := _hub.find_name(folder, revision):
+            snapshot = _hub.Snapshot(name, revision)
+            model = {"checkpoint": describe_path(snapshot.folder)} | wanted
+            _fetch_layer(snapshot, model, options)
+            key, number = deployment.compile(model)
+            return cls._load_from_hub(key, snapshot, number, group)
+        _check_folder(folder)
         with _open_source(folder) as source:
-            model = {"checkpoint": describe_path(folder)}
-            key, number = deployment.compile(model | describe_import(layer, dtype, experts_only))
+            key, number = deployment.compile({"checkpoint": describe_path(folder)} | wanted)
             return cls(key, source, number)
 
     @classmethod
@@ -255,14 +294,21 @@ class Layer:
         weights: "PathLike | Mapping[str, Tensor]",
         layer: int | None = None,
         *,
+        revision: str | None = None,
         device: Device = "cpu",
         group: "Group | None" = None,
     ) -> "Layer":
-        """A file of `moe-run --emit module`, with the weights of its own layer or of another."""
+        """A file of `moe-run --emit module`, with the weights of its own layer or of another.
+
+        `weights` may also be a name on the Hub, with a `revision`.
+        """
         # The library would take -1 for the module's own layer, and not for the last.
         if layer is not None and layer < 0:
             raise ValueError(f"expected layer to be at least 0, found {layer}")
+        name = _hub.find_name(weights, revision)
         key = Deployment(device, group).open(os.fspath(module))
+        if name:
+            return cls._load_from_hub(key, _hub.Snapshot(name, revision), layer, group)
         if isinstance(weights, Mapping) and layer is not None:
             weights = _select_layer(weights, layer)
         with _open_source(weights) as source:
