@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from moe_mlir._hf_patches import has_hooks, has_own_forward, is_offloaded, strip_adapters
 from moe_mlir._hf_watch import FORMULAS
 
-#: Their decoder layers take a second result from the block, and drop it.
-RETURN_PAIRS = ("gpt_oss", "llama4_text", "openai_privacy_filter")
+#: The forwards of transformers' blocks that have a second result, which their models drop.
+_RETURN_PAIRS = ("GptOssMLP.forward", "Llama4TextMoe.forward", "OpenAIPrivacyFilterMLP.forward")
+#: Those whose first result has a row for each token, whatever the input's shape.
+_RETURN_ROWS = ("Llama4TextMoe.forward",)
 #: A block reads its configuration only when it is made, and every call asks for the mode.
 _IGNORED = ("config", "training")
 
@@ -32,6 +34,15 @@ Blueprint: TypeAlias = dict[str, Part]
 
 def get_stock_class(module: nn.Module) -> Any:
     return getattr(type(module), "_stock_class", type(module))
+
+
+def returns_pair(kind: Any) -> bool:
+    """A model of any type may be made of these blocks, or of classes that derive from them."""
+    return kind.forward.__qualname__ in _RETURN_PAIRS
+
+
+def returns_rows(kind: Any) -> bool:
+    return kind.forward.__qualname__ in _RETURN_ROWS
 
 
 def _walk(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:

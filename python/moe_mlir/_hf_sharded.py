@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_mlir._blocks import RETURN_PAIRS, name_tensors
+from moe_mlir._blocks import get_stock_class, name_tensors, returns_pair
 from moe_mlir._compiler import Json, Options
 from moe_mlir._layer import Device, Group, Layer
 from moe_mlir._library import MoeError
@@ -33,13 +33,11 @@ def _refuse_loading(_: nn.Module, state_dict: dict[str, Any], prefix: str, *rest
 
 
 class ShardedBlock(nn.Module):
-    def __init__(
-        self, layer: Layer, original: nn.Module, device: "Device", returns_pair: bool
-    ) -> None:
+    def __init__(self, layer: Layer, original: nn.Module, device: "Device") -> None:
         super().__init__()
         self.layer = layer
         self._dtype = getattr(torch, layer.inputs[0].dtype)
-        self._returns_pair = returns_pair
+        self._returns_pair = returns_pair(get_stock_class(original))
         is_trained = any(weight.requires_grad for weight in original.parameters())
         empty = torch.empty(0, dtype=self._dtype, device=torch.device(device))
         #: Users say through it whether the experts are trained.
@@ -99,7 +97,7 @@ def shard_block(
         layer = Layer.from_state_dict(
             config, tensors, number, dtype=dtype, device=target, group=group, options=options
         )
-    return ShardedBlock(layer, block, target, config["model_type"] in RETURN_PAIRS)
+    return ShardedBlock(layer, block, target)
 
 
 def has_sharded_blocks(module: nn.Module) -> bool:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from moe_mlir._blocks import (
-    RETURN_PAIRS,
     Blueprint,
     find_detour,
     find_edit,
     get_stock_class,
     name_tensors,
+    returns_pair,
+    returns_rows,
 )
 from moe_mlir._compiler import Json, Options
 from moe_mlir._hf_experts import NAME, uses_interface
@@ -54,8 +55,8 @@ class BlockSite(Site):
         self._layer = layer
         self._config = config
         self._blueprint = blueprint
-        self._returns_pair = config["model_type"] in RETURN_PAIRS
-        self._returns_rows = config["model_type"] == "llama4_text"
+        self._returns_pair = returns_pair(blueprint[""].kind)
+        self._returns_rows = returns_rows(blueprint[""].kind)
         self._takes_ids = blueprint[""].settings.get("is_hash", False)
         prefix = name_tensors(name, layer)
         #: By the compiler's name, the path of the module in the block and the tensor's own name.

@@ -63,6 +63,17 @@ def _find_blocks(model: Any) -> list[_Block]:
     return blocks
 
 
+def _describe_blocks(model: Any, blocks: list[_Block]) -> Json:
+    """The content of a `config.json` whose layers are just these blocks."""
+    text = model.config.get_text_config()
+    config: Json = json.loads(text.to_json_string(use_diff=False))
+    # Granite's shared expert lies beside the block, where transformers still runs it.
+    if hasattr(model.get_submodule(blocks[0].name.rpartition(".")[0]), "shared_mlp"):
+        key = "shared_intermediate_size"
+        config[key] = config[text.attribute_map.get(key, key)] = 0
+    return config
+
+
 def _is_on_meta(module: nn.Module) -> bool:
     """Experts of 4 bits have parameters there once they are packed."""
     return any(
@@ -161,10 +172,7 @@ def replace_blocks(
     # Refuses a device or options that no block could have.
     Deployment("cpu" if device is None else device, None, options)
     blocks = _find_blocks(model)
-    config = json.loads(model.config.get_text_config().to_json_string(use_diff=False))
-    # Granite's shared expert lies beside the block, where transformers still runs it.
-    if config["model_type"].startswith("granitemoe"):
-        config["shared_intermediate_size"] = 0
+    config = _describe_blocks(model, blocks)
     if group is None:
         _replace_in_place(model, blocks, config, device, options)
     else:
