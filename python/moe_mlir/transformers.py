@@ -26,12 +26,13 @@ from moe_mlir._hf_models import (
     take_experts,
 )
 from moe_mlir._hf_patches import is_offloaded
+from moe_mlir._hf_recording import record_layers
 from moe_mlir._hf_site import show_progress
 from moe_mlir._hf_whole import BlockSite
 from moe_mlir._layer import Device, Group
 from moe_mlir._library import MoeError
 
-__all__ = ["replace_blocks"]
+__all__ = ["record_layers", "replace_blocks"]
 
 #: The layer's number, near the end of a block's name.
 _BLOCK_NAME = re.compile(r"(?:^|\.)layers\.([0-9]+)\.\w+$")
