@@ -10,11 +10,19 @@ namespace moert {
 
 /// The type and the shape that a tensor has on disk, or once it is decoded.
 struct StoredTensor {
+  struct Quantised {
+    /// Its format if its matrices are `[out, in]`, and if they are `[in, out]`.
+    /// It lacks the one that its scales rule out.
+    std::optional<WeightFormat> plain, transposed;
+    /// Whether its packing shows which it is, whatever the model's floats are.
+    bool isPacked;
+    /// Whether the two halves of a matrix's rows have scales of their own.
+    bool hasHalves;
+  };
+
   DType type;
   Shape shape;
-  /// If it is quantised. Then its matrices are `[out, in]`, whatever the
-  /// model's float ones are.
-  std::optional<WeightFormat> format{};
+  std::optional<Quantised> quantised{};
   /// Of a tensor in memory, in elements; empty if it is dense.
   Shape strides{};
 };

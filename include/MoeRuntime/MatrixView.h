@@ -46,13 +46,15 @@ struct QuantisedRequest {
   bool needsValues = true;
 };
 
-/// `weight[n][j] = (decode(values[n][j]) - zeros[n][g]) * scales[n][g]`, for
-/// `g = groups[j]`. The groups count from the first that the columns reach, or
-/// with act-order from the matrix's first.
+/// `weight[n][j] = (decode(values[n][j]) - decode(zeros[n][g])) *
+/// scales[n][g]`, times any `secondScales[n]`, for `g = groups[j]`. The groups
+/// count from the first that the columns reach, or with act-order from the
+/// matrix's first.
 struct QuantisedPart {
   int64_t numGroups = 0;
   std::vector<uint8_t> values;
   std::vector<float> scales;
+  std::vector<float> secondScales;
   std::vector<uint8_t> zeros;
   std::vector<int32_t> groups;
 

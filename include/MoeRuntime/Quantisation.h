@@ -4,7 +4,9 @@
 #define MOERUNTIME_QUANTISATION_H
 
 #include "MoeRuntime/Checkpoint.h"
+#include "MoeRuntime/ModulePattern.h"
 
+#include <functional>
 #include <nlohmann/json_fwd.hpp>
 
 namespace moert {
@@ -14,59 +16,101 @@ namespace moert {
 inline constexpr const char *kTextConfigKeys[] = {"thinker_config",
                                                   "llm_config", "text_config"};
 
-/// What a model's `quantization_config` says about its weights.
-struct Quantisation {
-  enum class Method { Fp8, Int8, PackedInt4, Gptq, Awq, Mxfp4 };
+/// How one matrix is quantised and stored.
+struct Scheme {
+  /// Each has a row in Formats.cpp.
+  enum class Method {
+    Fp8,
+    Int8,
+    Int4,
+    PackedInt,
+    Gptq,
+    Awq,
+    Fp4,
+    Mxfp4,
+    PackedMxfp4,
+    Nvfp4,
+    PackedNvfp4
+  };
   enum class ZeroPoints {
     /// The weights are symmetric. Any that are stored must say so too.
     None,
     Stored,
-    /// GPTQ's version 1 takes 0x11111111 from each word of eight, so a zero
+    /// GPTQ's version 1 takes 1 from all those of a word at once, so a zero
     /// point of 0 borrows from the next.
     StoredLessOne
   };
-  /// Modules, each as a class, a part of a name in which `*` is any text, or
-  /// `re:` and a regular expression that matches from the start of a name.
-  using Names = std::vector<std::string>;
   /// A block that spans its whole dimension.
   static constexpr int64_t kWhole = int64_t{1} << 40;
 
-  /// Nothing if the model is not quantised. Refuses other schemes by name,
-  /// also those that only a file beside the configuration states.
+  Method method;
+  int64_t bits = 8;
+  /// The values of a matrix that share a scale.
+  int64_t blockRows = 1;
+  int64_t blockDepth = kWhole;
+  /// The type that its writers give the scales; nothing for the model's.
+  std::optional<ScaleType> scales = ScaleType::F32;
+  ZeroPoints zeroPoints = ZeroPoints::None;
+  /// Whether a tensor has to give each column's group: activation order.
+  bool isReordered = false;
+  std::optional<WeightFormat::Inputs> inputs{};
+
+  /// FP4, with OCP's microscaling or with NVIDIA's.
+  static Scheme mx(Method method) {
+    return {method, 4, 1, 32, ScaleType::E8M0};
+  }
+  static Scheme nv(Method method) {
+    return {method, 4, 1, 16, ScaleType::E4M3};
+  }
+
+  auto getFields() const {
+    return std::tie(method, bits, blockRows, blockDepth, scales, zeroPoints,
+                    isReordered, inputs);
+  }
+  bool operator==(const Scheme &other) const {
+    return getFields() == other.getFields();
+  }
+
+  /// The format of a matrix of `depth` columns.
+  WeightFormat getFormat(int64_t depth, ScaleType scaleType) const;
+};
+
+/// What a model's `quantization_config` says about its modules.
+struct Quantisation {
+  using Patterns = std::vector<ModulePattern>;
+
+  struct Rule {
+    Patterns targets;
+    /// Without one they are floats, unless there is a `refusal`: a scheme that
+    /// we cannot read matters only if the layer has a module of it.
+    std::optional<Scheme> scheme{};
+    std::optional<Error> refusal{};
+    bool isOnlyForRouted = false;
+    Patterns exceptions{};
+    /// Whether the file does not tell if it or the rule before comes first.
+    bool isTied = false;
+  };
+
+  /// Nothing if the model is not quantised. ModelOpt may state that in a file
+  /// beside the configuration.
   static Result<std::optional<Quantisation>>
   read(const std::string &configPath);
   /// The same from a configuration's `content`, which has no files beside it.
   static Result<std::optional<Quantisation>>
   parse(const std::string &name, const nlohmann::json &content);
 
-  Method method;
-  /// The values of a matrix that share a scale.
-  int64_t blockRows = 1;
-  int64_t blockDepth = kWhole;
-  ZeroPoints zeroPoints = ZeroPoints::None;
-  /// Whether a tensor has to give each column's group: activation order.
-  bool isReordered = false;
-  std::optional<WeightFormat::Inputs> inputs{};
+  /// The first `isEligible` rule for the projection that has any of these
+  /// `names`, and those that are tied with it.
+  Result<std::vector<const Rule *>>
+  findRules(const std::vector<std::string> &names, bool isRouted,
+            const std::function<bool(const Rule &)> &isEligible) const;
+  /// Its scheme where there are no tensors to tell; nothing for floats.
+  Result<std::optional<Scheme>>
+  findScheme(const std::vector<std::string> &names, bool isRouted) const;
 
-  /// The rest matters only without tensors, which tell it themselves.
-  /// Whether the routed experts are `asMx()` instead.
-  bool hasFp4Experts = false;
-  /// What is quantised (all, if this is empty), what is left out of that, and
-  /// what has settings of its own.
-  Names targets{}, ignored{}, overridden{};
-
-  /// OCP's microscaling FP4.
-  static Quantisation mx() { return {Method::Mxfp4, 1, 32}; }
-  /// That, with the activations of this scheme.
-  Quantisation asMx() const {
-    Quantisation result = mx();
-    result.inputs = inputs;
-    return result;
-  }
-
-  /// The format of a matrix of `depth` columns.
-  WeightFormat getFormat(int64_t depth,
-                         std::optional<ScaleType> scales = {}) const;
+  /// Of the configuration.
+  std::string path;
+  std::vector<Rule> rules;
 };
 
 /// Shows each quantised projection as the one float tensor that it stands for,

@@ -13,6 +13,7 @@
 namespace moert {
 
 using Shape = std::vector<int64_t>;
+struct MatrixView;
 struct QuantisedPart;
 struct QuantisedRequest;
 
@@ -46,8 +47,8 @@ public:
   virtual Status readQuantised(const QuantisedRequest &request,
                                QuantisedPart &result) const;
 
-  /// The static scale of the input of the quantised tensor `name`.
-  virtual Result<float> readInputScale(const std::string &name) const;
+  /// The static scale of the input of a quantised matrix.
+  virtual Result<float> readInputScale(const MatrixView &matrix) const;
 };
 
 /// A source that holds every tensor. An element depends on the seed, the name

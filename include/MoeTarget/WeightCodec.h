@@ -55,7 +55,7 @@ struct CodecSpec {
   float decode(uint8_t value) const;
 };
 
-enum class ScaleType : uint8_t { BF16, F16, F32, E8M0 };
+enum class ScaleType : uint8_t { BF16, F16, F32, E8M0, E4M3 };
 
 struct ScaleTypeSpec {
   ScaleType id;
@@ -112,8 +112,13 @@ struct WeightFormat {
   int64_t getGroupOf(int64_t column) const {
     return group ? column / group : 0;
   }
+  /// Scales of e4m3 have too little range by themselves, so each row has a
+  /// second one of f32, which is applied to its complete sum.
+  bool hasSecondScales() const { return scales == ScaleType::E4M3; }
   /// Whether a row's one scale can wait until its sum is complete.
-  bool scalesLast() const { return group == 0 && !hasZeros; }
+  bool scalesLast() const {
+    return group == 0 && !hasZeros && !hasSecondScales();
+  }
 
   /// As in "int4 with a scale of f16 for each 1 x 128, zero points".
   std::string describe() const;

@@ -146,6 +146,7 @@ enum class Plane : uint8_t {
   Zeros,
   Groups,
   RowScales,
+  SecondScales,
   InputScale,
   LeastInputScale,
   SlotInputScales,
@@ -169,6 +170,11 @@ const std::vector<PlaneSpec> &listSpecs(Plane);
 inline bool isInputScale(Plane plane) {
   return plane == Plane::InputScale || plane == Plane::LeastInputScale ||
          plane == Plane::SlotInputScales;
+}
+
+/// Whether it has one scale for each row, which multiplies the row's sum.
+inline bool isRowScale(Plane plane) {
+  return plane == Plane::RowScales || plane == Plane::SecondScales;
 }
 
 /// One rank's part of a weight, in a layout.

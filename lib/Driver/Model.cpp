@@ -57,7 +57,9 @@ static Status checkExists(const std::string &path) {
 static Result<std::unique_ptr<moert::TensorCatalog>>
 openWeights(const std::string &path) {
   MOE_ASSIGN(auto checkpoint, Checkpoint::open(path));
-  return decodeCheckpoint(std::move(checkpoint), path + "/config.json");
+  const std::string config = path + "/config.json";
+  MOE_ASSIGN(auto tensors, decodeCheckpoint(std::move(checkpoint), config));
+  return moert::model::numberMtpLayers(std::move(tensors), config);
 }
 
 Status SourceReader::operator()(const IrFile &source) {

@@ -92,6 +92,8 @@ moert::Status importer::addFp8Inputs(std::vector<Weight> &weights,
     if (format.codec == Codec::Int8 || format.isActOrder)
       return refuse("tensor cores cannot multiply them by weights of int8, or "
                     "with act-order");
+    if (format.hasSecondScales())
+      return refuse("an MMA of fp8 would span two groups of NVFP4");
     isAnyQuantised = true;
     format.inputs = format.inputs.value_or(WeightFormat::Inputs{Codec::E4M3});
     adjust(format, weight, activationType);

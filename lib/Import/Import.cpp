@@ -74,7 +74,7 @@ Result<ImportedLayer> moe::importLayer(MLIRContext &context,
   if (stated && llvm::any_of(weights, [](const Weight &weight) {
         return weight.format && weight.format->inputs;
       }))
-    formula.push_back(moert::model::getRounding(stated));
+    formula.push_back(getRounding(stated, settings));
   if (config.families)
     formula.push_back(recordFamilies(*config.families));
   return ImportedLayer{std::move(module), settings.layer, settings.modelType,

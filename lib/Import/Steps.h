@@ -79,9 +79,6 @@ std::vector<Weight> listMlp(const std::string &symbolPrefix,
 /// The shape of each tensor that the weight is read from.
 moert::Shape getTensorShape(const Weight &weight);
 
-/// The prefixes that the layer's tensors may have, the published one first.
-std::vector<std::string> listBlocks(const Settings &settings);
-
 /// Without a checkpoint: gives the experts the formats that the configuration
 /// states for their tensors.
 moert::Status assumeFormats(std::vector<Weight> &weights, const Config &config,

@@ -18,15 +18,20 @@ using moert::Shape;
 using moert::Status;
 using moert::StoredTensor;
 
+static bool isInteger(Codec codec) {
+  return moert::getSpec(codec).kind != CodecSpec::Kind::Float;
+}
+
 /// The values or zero points in one element.
 static Result<int64_t> getPack(Codec codec, const std::string &name,
                                const StoredTensor &tensor) {
   int bits = moert::getSpec(codec).bits;
   if (tensor.shape.size() != 3 ||
-      (tensor.type != DType::I8 && (tensor.type != DType::I32 || bits == 8)))
+      (tensor.type != DType::I8 &&
+       (tensor.type != DType::I32 || codec == Codec::E4M3)))
     return fail("expected tensor '", name, "' to have 3 dimensions of ",
-                bits == 8 ? "bytes" : "bytes or i32", " for ", getName(codec),
-                ", found ", formatShape(tensor.shape), " of ",
+                codec == Codec::E4M3 ? "bytes" : "bytes or i32", " for ",
+                getName(codec), ", found ", formatShape(tensor.shape), " of ",
                 nameOf(tensor.type));
   return static_cast<int64_t>(8 * sizeOf(tensor.type) / bits);
 }
@@ -35,10 +40,10 @@ Result<Shape> importer::getUnpackedShape(const StoredFormat &format,
                                          const std::string &name,
                                          const StoredTensor &tensor) {
   MOE_ASSIGN(int64_t pack, getPack(format.codec, name, tensor));
-  if ((format.isAwq || format.hasZerosLessOne) &&
-      (format.codec != Codec::Int4 || (format.isAwq && pack != 8)))
+  if ((format.isAwq && (format.codec != Codec::Int4 || pack != 8)) ||
+      (format.hasZerosLessOne && !isInteger(format.codec)))
     return fail("expected AWQ's packing only for int4 in i32, and zero points "
-                "less one only for int4");
+                "less one only for integers");
   Shape shape = tensor.shape;
   shape[format.isAwq ? 1 : 2] *= pack;
   return shape;
@@ -65,6 +70,7 @@ private:
   Status addValues();
   Status placeRows(int64_t numBlocks, View &view);
   Status addScales();
+  Status addSecondScales();
   Status addZeros();
   Status addGroups();
   Status addInputScales();
@@ -138,7 +144,7 @@ Status PlaneReader::addScales() {
   MOE_ASSIGN(StoredTensor tensor, open("_scales", view));
   std::optional<ScaleType> type =
       tensor.type == DType::I8
-          ? ScaleType::E8M0
+          ? has("_global_scales") ? ScaleType::E4M3 : ScaleType::E8M0
           : moert::findByName<ScaleType>(nameOf(tensor.type));
   format.isActOrder = has("_groups");
   numGroups = format.isActOrder && tensor.shape.size() == 3
@@ -167,24 +173,49 @@ Status PlaneReader::addScales() {
   return {};
 }
 
+Status PlaneReader::addSecondScales() {
+  View view{{}, Plane::SecondScales};
+  MOE_ASSIGN(StoredTensor tensor, open("_global_scales", view));
+  if (!format.hasSecondScales() || stored.codec != Codec::E2M1 ||
+      stored.blockRows != 1 || format.inputs)
+    return fail("expected tensor '", view.tensor,
+                "' only for e2m1 with scales of e4m3 for each row, and without "
+                "quantised inputs");
+  const bool isForEach = tensor.shape == Shape{numSlots, weight.numParts};
+  if (tensor.type != DType::F32 ||
+      (!isForEach && tensor.shape != Shape{numSlots}))
+    return fail("expected tensor '", view.tensor, "' to be ",
+                formatShape({numSlots}), " or ",
+                formatShape({numSlots, weight.numParts}), " of f32, found ",
+                formatShape(tensor.shape), " of ", nameOf(tensor.type));
+  view.firstRow = isForEach ? weight.part : 0;
+  view.rowStep = 0;
+  weight.views.push_back(view);
+  return {};
+}
+
 Status PlaneReader::addZeros() {
   View view{{}, Plane::Zeros};
   MOE_ASSIGN(StoredTensor tensor, open("_zeros", view));
-  if (stored.codec != Codec::Int4 || stored.blockRows != 1)
+  if (!isInteger(stored.codec) || stored.blockRows != 1 ||
+      (stored.codec == Codec::Int8 && stored.inputs))
     return fail("expected tensor '", view.tensor,
-                "' only for int4 with scales for each row");
+                "' only for integers with scales for each row, and for int8 "
+                "only without quantised inputs");
   MOE_ASSIGN(view.rows, getPack(stored.codec, view.tensor, tensor));
   Shape shape{numSlots, divideCeilSigned(weight.numParts * numRows, view.rows),
               numGroups};
   if (tensor.shape != shape ||
-      ((stored.isAwq || stored.hasZerosLessOne) && view.rows != 8))
+      ((stored.isAwq || stored.hasZerosLessOne) && tensor.type != DType::I32))
     return fail("expected tensor '", view.tensor, "' to be ",
                 formatShape(shape),
                 ", and of i32 for AWQ and for zero points less one, found ",
                 formatShape(tensor.shape), " of ", nameOf(tensor.type));
   view.width = weight.views.back().width;
   view.isShuffled = stored.isAwq;
-  view.addend = stored.hasZerosLessOne ? 0x11111111 : 0;
+  view.addend = !stored.hasZerosLessOne       ? 0
+                : stored.codec == Codec::Int8 ? 0x01010101
+                                              : 0x11111111;
   weight.views.push_back(view);
   return {};
 }
@@ -224,21 +255,26 @@ Status PlaneReader::addInputScales() {
 Status PlaneReader::checkCombination() const {
   const bool isFloat = format.getCodec().kind == CodecSpec::Kind::Float;
   const bool isMx = stored.codec == Codec::E2M1;
-  if (isMx ? format.scales != ScaleType::E8M0 || !format.group
+  if (isMx ? getSpec(format.scales).bytes > 1 || !format.group
            : format.scales == ScaleType::E8M0 && !isFloat)
-    return fail("expected E8M0 scales for blocks of columns with e2m1, and for "
-                "no integers");
+    return fail(
+        "expected E8M0 or e4m3 scales for blocks of columns with e2m1, and for "
+        "no integers");
   if (format.inputs &&
       (format.inputs->codec == Codec::E4M3 ? stored.codec == Codec::Int8
                                            : isFloat))
     return fail("expected inputs of int8 only for integers, and inputs of e4m3 "
                 "for no weights of int8");
-  if (format.isActOrder &&
-      (stored.codec != Codec::Int4 || stored.blockRows != 1 || format.inputs))
-    return fail("expected act-order only for int4 with scales for each row, "
-                "and without quantised inputs");
+  if (format.isActOrder && (isFloat || stored.blockRows != 1 || format.inputs))
+    return fail(
+        "expected act-order only for integers with scales for each row, "
+        "and without quantised inputs");
   if (!weight.isRepacked && format.getCodec().bits < 8)
     return fail("weights of 4 bits cannot be read in place; have them packed");
+  if (!weight.isRepacked &&
+      (weight.views[0].columns > 1 || format.hasZeros || format.isActOrder))
+    return fail("weights in words of i32, or with zero points or act-order, "
+                "cannot be read in place; have them packed");
   const View &scales = weight.views[1];
   if (!weight.isRepacked && numRows > format.rows &&
       format.rows * scales.rowStep % scales.rows != 0)
@@ -256,6 +292,8 @@ Status PlaneReader::read() {
     MOE_TRY(addZeros());
   if (format.isActOrder)
     MOE_TRY(addGroups());
+  if (has("_global_scales"))
+    MOE_TRY(addSecondScales());
   if (has("_input_scales"))
     MOE_TRY(addInputScales());
   return checkCombination();

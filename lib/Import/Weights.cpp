@@ -168,12 +168,23 @@ static Weights listWeights(const Settings &s, const std::string &block,
   return weights;
 }
 
-std::vector<std::string> importer::listBlocks(const Settings &settings) {
-  std::vector<std::string> blocks;
-  for (const std::string &prefix : settings.family->tensors.layerPrefixes)
-    for (const std::string &block : settings.family->tensors.blocks)
-      blocks.push_back(prefix + std::to_string(settings.layer) + "." + block);
-  return blocks;
+/// Also settles whether a quantised weight is transposed.
+static Result<std::optional<moert::WeightFormat>>
+findFormat(Weight &weight, const moert::StoredTensor &tensor,
+           const std::string &name, const TensorCatalog &checkpoint) {
+  if (!tensor.quantised)
+    return std::nullopt;
+  const auto &[plain, transposed, isPacked, hasHalves] = *tensor.quantised;
+  if (isPacked || tensor.shape.size() == 2)
+    weight.isTransposed = !plain;
+  if (!(weight.isTransposed ? transposed : plain) ||
+      (hasHalves && (weight.numParts != 2 || weight.isInterleaved))) {
+    MOE_TRY(checkpoint.check(name, getTensorShape(weight)));
+    return moert::fail("'", checkpoint.getPath(),
+                       "': cannot tell which rows of tensor '", name,
+                       "' its scales are for");
+  }
+  return weight.isTransposed ? transposed : plain;
 }
 
 static Status readStorage(Weight &weight, const TensorCatalog &checkpoint) {
@@ -185,18 +196,17 @@ static Status readStorage(Weight &weight, const TensorCatalog &checkpoint) {
                          name, "' to hold ",
                          weight.role == Role::Table ? "integers" : "floats",
                          ", found ", moert::nameOf(tensor.type));
+    MOE_ASSIGN(std::optional<moert::WeightFormat> format,
+               findFormat(weight, tensor, name, checkpoint));
     if (!common)
-      weight.format = tensor.format;
+      weight.format = format;
     else if (weight.format)
-      weight.format = tensor.format
-                          ? mergeFormats(*weight.format, *tensor.format)
-                          : std::nullopt;
+      weight.format = format ? mergeFormats(*weight.format, *format) : format;
     bool differs = common && *common != tensor.type;
     common = differs || tensor.type == DType::F64 ? DType::F32 : tensor.type;
-    weight.isQuantised |= tensor.format.has_value();
+    weight.isQuantised |= format.has_value();
   }
   weight.storedType = *common;
-  weight.isTransposed &= !weight.isQuantised;
   return {};
 }
 
@@ -211,7 +221,7 @@ static Result<bool> isIdleBias(StringRef name,
   if (kind != "bias" || !matrices.contains(matrix))
     return false;
   MOE_ASSIGN(moert::StoredTensor stored, checkpoint.describe(matrix));
-  if (!stored.format)
+  if (!stored.quantised)
     return false;
   const int64_t numRows = stored.shape.front();
   std::vector<double> bias(numRows);
@@ -232,7 +242,13 @@ static Status checkTensors(const Settings &settings, const Weights &weights,
       used.insert(name);
     }
   }
-  for (const std::string &block : listBlocks(settings))
+  // All prefixes lead to an MTP layer's tensors, so only its own counts.
+  std::vector<std::string> blocks = listBlocks(settings);
+  if (settings.layer >= settings.numLayers)
+    llvm::erase_if(blocks, [&](const std::string &block) {
+      return !StringRef(weights[0].source).starts_with(block);
+    });
+  for (const std::string &block : blocks)
     for (const std::string &owned : settings.family->tensors.owned)
       for (const std::string &name : checkpoint.getNames(block + owned)) {
         if (used.contains(name))

@@ -29,8 +29,8 @@ Packer::Packer(const WeightRecipe &recipe, const Manifest::Mesh &mesh, int rank)
   if (dimension < recipe.shape.size())
     depth = cut(dimension, depthSpan);
   layout = recipe.layout.value_or(WeightLayout{1, depth, 1});
-  // These two have all of a slot's rows in one panel.
-  if (recipe.plane == Plane::RowScales || recipe.plane == Plane::Groups)
+  // These have all of a slot's rows in one panel.
+  if (isRowScale(recipe.plane) || recipe.plane == Plane::Groups)
     layout = {numProjections * numRows, depth, numRows};
   const PackedWeight weight{layout,         recipe.format, numSlots,
                             numProjections, numRows,       depth,
@@ -173,7 +173,7 @@ Result<float> Packer::chooseInputScale(const TensorSource &source,
   for (int64_t expert = experts.first; expert < experts.getEnd(); ++expert) {
     for (int64_t projection = 0; projection < numProjections; ++projection) {
       MOE_ASSIGN(scales.emplace_back(),
-                 source.readInputScale(locate(expert, projection).matrix.name));
+                 source.readInputScale(locate(expert, projection).matrix));
     }
   }
   auto [least, largest] = std::minmax_element(scales.begin(), scales.end());

@@ -12,10 +12,18 @@ using namespace moert;
 static void writeScale(float scale, ScaleType type, void *into) {
   if (std::optional<DType> stored = parseDType(getName(type)))
     return convert(&scale, DType::F32, into, *stored, 1);
-  // E8M0 is the exponent of an f32, also for 2^-127 and NaN.
   uint32_t bits = 0;
   std::memcpy(&bits, &scale, sizeof(bits));
-  *static_cast<uint8_t *>(into) = static_cast<uint8_t>(bits >> 23);
+  // E8M0 is the exponent of an f32, also for 2^-127 and NaN.
+  uint32_t byte = bits >> 23;
+  if (type == ScaleType::E4M3) {
+    const float size = std::abs(scale);
+    byte = std::isnan(size) ? 0x7f
+           : size < 0x1p-6F ? static_cast<uint32_t>(size * 0x1p9F)
+                            : (bits >> 20 & 0x7ff) - (120 << 3);
+    byte |= bits >> 31 << 7;
+  }
+  *static_cast<uint8_t *>(into) = static_cast<uint8_t>(byte);
 }
 
 /// The largest scale of a row's values of e2m1 that are not zero.
@@ -129,6 +137,9 @@ Status PlanePacker::fill(const TensorSource &source, const MatrixView &matrix,
     std::byte *into = panels + panel * panelBytes;
     if (plane == Plane::Values)
       placeValues(quantised, from, packedRow, into);
+    else if (plane == Plane::SecondScales)
+      std::memcpy(into + packedRow * sizeof(float),
+                  &quantised.secondScales[from], sizeof(float));
     else if (Status placed = placeScales(quantised, from, packedRow, into);
              !placed.ok())
       return fail("cannot pack '", matrix.name, "': ", placed.error().message);

@@ -93,8 +93,7 @@ static size_t digest(const TensorSource &source, const Probe &probe) {
         hash({reinterpret_cast<const char *>(values.bytes.data()),
               values.bytes.size()}));
   }
-  if (Result<float> scale = source.readInputScale(probe.matrix.name);
-      scale.ok())
+  if (Result<float> scale = source.readInputScale(probe.matrix); scale.ok())
     summary.append(reinterpret_cast<const char *>(&*scale), sizeof(float));
   return hash(summary);
 }

@@ -43,7 +43,8 @@ const std::vector<ScaleTypeSpec> &moert::listSpecs(ScaleType) {
       {ScaleType::BF16, "bf16", "bf16", 2},
       {ScaleType::F16, "f16", "f16", 2},
       {ScaleType::F32, "f32", "f32", 4},
-      {ScaleType::E8M0, "f8E8M0FNU", "e8m0", 1}};
+      {ScaleType::E8M0, "f8E8M0FNU", "e8m0", 1},
+      {ScaleType::E4M3, "f8E4M3FN", "e4m3", 1}};
   return kTypes;
 }
 

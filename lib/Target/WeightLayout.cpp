@@ -40,6 +40,8 @@ const std::vector<PlaneSpec> &moert::listSpecs(Plane) {
        [](Format format) { return format.isActOrder; }},
       {Plane::RowScales, "row_scales", Element::Scale,
        [](Format format) { return format.scalesLast(); }},
+      {Plane::SecondScales, "second_scales", Element::F32,
+       [](Format format) { return format.hasSecondScales(); }},
       {Plane::InputScale, "input_scale", Element::F32, hasStaticInputScale},
       {Plane::LeastInputScale, "least_input_scale", Element::F32,
        hasStaticInputScale},
@@ -72,6 +74,7 @@ std::vector<int64_t> PackedWeight::getShape(Plane plane) const {
   case Plane::Groups:
     return {numSlots, numProjections, depth};
   case Plane::RowScales:
+  case Plane::SecondScales:
     return {numSlots, numProjections, numRows};
   case Plane::SlotInputScales:
     return {numSlots};

@@ -274,7 +274,7 @@ def test_bad_request(keywords, error, message):
     [
         (CASE.model / "config.json", "is a file; name the checkpoint's folder"),
         (CASE.model / "model.safetensors", "is a file; name the checkpoint's folder"),
-        ("Qwen/Qwen3-30B-A3B", "no folder 'Qwen/Qwen3-30B-A3B'.*downloaded first"),
+        (CASE.model / "missing", "there is no folder"),
     ],
 )
 def test_checkpoint_must_be_a_folder(path, message):

@@ -8,10 +8,11 @@ FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6
 
 
 def pack(codes, order=range(8), dtype=np.int32):
-    """Fills each element with the neighbours along the last axis, nibble p with `order[p]`."""
+    """Fills each element with the neighbours along the last axis, field p with `order[p]`."""
     count = len(order)
+    bits = 8 * np.dtype(dtype).itemsize // count
     padded = np.pad(codes, [(0, 0), (0, -codes.shape[1] % count)]).reshape(len(codes), -1, count)
-    return sum(padded[..., at] << 4 * p for p, at in enumerate(order)).astype(dtype)
+    return sum(padded[..., at] << bits * p for p, at in enumerate(order)).astype(dtype)
 
 
 def draw_scales(random, rows, depth, block, size, dtype=np.float32):
@@ -52,12 +53,59 @@ def fp4(random, rows, depth, exponents=None, zeros=slice(0)):
     return FP4[codes] * 2.0 ** (exponents.repeat(32, axis=1) - 127.0), tensors
 
 
-def int4(form, *, shuffled=False, zeros=True, version=2):
+def packed_fp4(random, rows, depth):
+    values, tensors = fp4(random, rows, depth)
+    codes, exponents = (tensors[name].view(np.uint8) for name in ("weight", "scale"))
+    return values, {"weight_packed": codes, "weight_scale": exponents}
+
+
+def nvfp4(form):
     def draw(random, rows, depth):
+        """The scales reach over all of e4m3, from 0 and its subnormals on, and have signs."""
         codes = random.integers(0, 16, (rows, depth))
-        groups = (random.permutation(depth) if shuffled else np.arange(depth)) // 64
-        grid, _ = draw_scales(random, rows, depth, (1, 64), 0.02, np.float16)
-        points = random.integers(0, 16, grid.shape) if zeros else np.full(grid.shape, 8)
+        bits = random.choice(np.r_[0:127, 128:255], (rows, depth // 16))
+        bits[::2] &= 0x9F
+        grid = bits.astype(np.uint8).view(ml_dtypes.float8_e4m3fn)
+        second = np.float32(random.uniform(2e-4, 6e-4))
+        values = FP4[codes] * grid.astype(float).repeat(16, axis=1) * second
+        codes, one = pack(codes, range(2), np.uint8), np.ones(1, np.float32)
+        if form == "modelopt":
+            tensors = {"weight": codes, "weight_scale_2": np.array(second), "input_scale": one}
+        else:
+            tensors = {"weight_packed": codes, "weight_global_scale": one / second}
+            tensors["input_global_scale"] = one
+        return values, tensors | {"weight_scale": grid}
+
+    return draw
+
+
+def mxfp8(name):
+    def draw(random, rows, depth):
+        codes = random.normal(0, 60, (rows, depth)).astype(ml_dtypes.float8_e4m3fn)
+        exponents = random.integers(116, 120, (rows, depth // 32), np.uint8)
+        scales = 2.0 ** (exponents.repeat(32, axis=1) - 127.0)
+        return codes.astype(float) * scales, {"weight": codes, name: exponents}
+
+    return draw
+
+
+def signed_int4(is_packed, name):
+    def draw(random, rows, depth):
+        codes = random.integers(-8, 8, (rows, depth))
+        grid, scales = draw_scales(random, rows, depth, (1, 64), 0.02)
+        stored = pack(codes & 15, range(2), np.int8) if is_packed else codes.astype(np.int8)
+        return codes * scales, {"weight": stored, name: grid}
+
+    return draw
+
+
+def integers(form, *, bits=4, group=64, shuffled=False, zeros=True, version=2):
+    def draw(random, rows, depth):
+        limit, order = 2**bits, range(32 // bits)
+        codes = random.integers(0, limit, (rows, depth))
+        groups = (random.permutation(depth) if shuffled else np.arange(depth)) // group
+        grid, _ = draw_scales(random, rows, depth, (1, group), 0.32 / limit, np.float16)
+        points = random.integers(0, limit, grid.shape) if zeros else np.full(grid.shape, limit // 2)
         values = (codes - points[:, groups]) * grid.astype(float)[:, groups]
         groups = groups.astype(np.int32)
         if form == "awq":
@@ -66,12 +114,12 @@ def int4(form, *, shuffled=False, zeros=True, version=2):
             return values, packed | {"scales": grid.T}
         if form == "gptq":
             # Version 1 subtracts from whole words, so a zero point of 0 borrows from the next.
-            words = pack(points.T) - np.int32(0x11111111 if version == 1 else 0)
-            packed = {"qweight": pack(codes).T, "qzeros": words}
+            words = pack(points.T, order) - pack(np.full(points.T.shape, 2 - version), order)
+            packed = {"qweight": pack(codes, order).T, "qzeros": words}
             return values, packed | {"scales": grid.T, "g_idx": groups}
-        tensors = {"weight_packed": pack(codes), "weight_scale": grid}
+        tensors = {"weight_packed": pack(codes, order), "weight_scale": grid}
         tensors["weight_shape"] = np.array([rows, depth])
-        tensors |= {"weight_zero_point": pack(points.T).T} if zeros else {}
+        tensors |= {"weight_zero_point": pack(points.T, order).T} if zeros else {}
         return values, tensors | ({"weight_g_idx": groups} if shuffled else {})
 
     return draw
@@ -92,6 +140,8 @@ W4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 64}
 INT8_TOKENS = {"type": "int", "num_bits": 8, "strategy": "token", "dynamic": True}
 FP8_TOKENS = INT8_TOKENS | {"type": "float"}
 FP8_BLOCK = FP8 | {"weight_block_size": [128, 128]}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+W8 = W4 | {"num_bits": 8}
 FORMATS = {
     "fp8-block": (FP8 | {"weight_block_size": [64, 128]}, fp8((64, 128), "weight_scale_inv")),
     "fp8-tensor": (FP8 | {"activation_scheme": "static"}, fp8((999, 999), "weight_scale")),
@@ -115,21 +165,58 @@ FORMATS = {
     "fp8-weights-only": (compressed("float", strategy="channel"), fp8((1, 999), "weight_scale")),
     "fp4": (FP8_BLOCK | {"dequantize": True}, fp4),
     "fp4-fp8": (FP8_BLOCK | {"scale_fmt": "ue8m0", "expert_dtype": "fp4"}, fp4),
-    "w4-fp8": (compressed("pack", FP8_TOKENS, **W4), int4("packed", zeros=False)),
-    "w4-fp8-zeros": (compressed("pack", FP8_TOKENS, **W4, symmetric=False), int4("packed")),
+    "w4-fp8": (compressed("pack", FP8_TOKENS, **W4), integers("packed", zeros=False)),
+    "w4-fp8-zeros": (compressed("pack", FP8_TOKENS, **W4, symmetric=False), integers("packed")),
     "int8": (compressed("int", INT8_TOKENS, strategy="channel"), int8),
     "int8-weights-only": (compressed("int", strategy="channel"), int8),
-    "w4a8": (compressed("pack", INT8_TOKENS, **W4), int4("packed", zeros=False)),
-    "w4a8-zeros": (compressed("pack", INT8_TOKENS, **W4, symmetric=False), int4("packed")),
-    "w4a16": (compressed("pack", **W4), int4("packed", zeros=False)),
+    "w4a8": (compressed("pack", INT8_TOKENS, **W4), integers("packed", zeros=False)),
+    "w4a8-zeros": (compressed("pack", INT8_TOKENS, **W4, symmetric=False), integers("packed")),
+    "w4a16": (compressed("pack", **W4), integers("packed", zeros=False)),
     "w4a16-zeros-order": (
         compressed("pack", **W4, symmetric=False, actorder="group"),
-        int4("packed", shuffled=True),
+        integers("packed", shuffled=True),
     ),
-    "gptq-order": (GPTQ | {"desc_act": True}, int4("gptq", shuffled=True, version=1)),
-    "gptq-symmetric": (GPTQ | {"sym": True}, int4("gptq", zeros=False, version=1)),
-    "gptq-v2": (GPTQ | {"checkpoint_format": "gptq_v2"}, int4("gptq")),
-    "awq": (AWQ, int4("awq")),
+    "gptq-order": (GPTQ | {"desc_act": True}, integers("gptq", shuffled=True, version=1)),
+    "gptq-symmetric": (GPTQ | {"sym": True}, integers("gptq", zeros=False, version=1)),
+    "gptq-v2": (GPTQ | {"checkpoint_format": "gptq_v2"}, integers("gptq")),
+    "awq": (AWQ, integers("awq")),
+    "nvfp4": (NVFP4, nvfp4("modelopt")),
+    "mxfp8": ({"quant_method": "mxfp8"}, mxfp8("weight_scale_inv")),
+    "w8a16": (compressed("pack", **W8), integers("packed", bits=8, zeros=False)),
+    "gptq-8": (GPTQ | {"bits": 8}, integers("gptq", bits=8, version=1)),
+}
+
+AUTO_ROUND = GPTQ | {"quant_method": "auto-round"}
+FP4_GROUPS = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+MX = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+# Other ways to store what those hold. They add nothing to the kernels.
+STORAGES = {
+    "nvfp4-packed": (
+        compressed("nvfp4-pack", FP4_GROUPS | {"dynamic": "local"}, **FP4_GROUPS),
+        nvfp4("packed"),
+    ),
+    "mxfp4-packed": (compressed("mxfp4-pack", **MX, num_bits=4), packed_fp4),
+    "mxfp8-compressed": (
+        compressed("mxfp8", MX | {"dynamic": True}, **MX),
+        mxfp8("weight_scale"),
+    ),
+    "modelopt-mxfp8": (NVFP4 | {"quant_algo": "MXFP8"}, mxfp8("weight_scale")),
+    "modelopt-fp8": (NVFP4 | {"quant_algo": "FP8"}, fp8((999, 999), "weight_scale")),
+    "modelopt-fp8-channel": (
+        NVFP4 | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        fp8((1, 999), "weight_scale"),
+    ),
+    "modelopt-fp8-block": (NVFP4 | {"quant_algo": "FP8_PB_WO"}, fp8((128, 128), "weight_scale")),
+    "w8a16-zeros": (compressed("pack", **W8, symmetric=False), integers("packed", bits=8)),
+    "naive-int4": (compressed("naive", FP8_TOKENS, **W4), signed_int4(False, "weight_scale")),
+    "w4afp8": ({"quant_method": "w4afp8", "group_size": 64}, signed_int4(True, "weight_scale_inv")),
+    "gptq-8-symmetric": (
+        GPTQ | {"bits": 8, "sym": True, "desc_act": True},
+        integers("gptq", bits=8, zeros=False, version=1, shuffled=True),
+    ),
+    "auto-round": (AUTO_ROUND, integers("gptq", version=1)),
+    "auto-round-plain": (AUTO_ROUND | {"packing_format": "auto_round"}, integers("gptq")),
+    "auto-round-awq": (AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}, integers("awq")),
 }
 
 # Configurations that mean the format even without its tensors.
@@ -178,13 +265,14 @@ SCHEDULES = {
         "tile_rows=256 row_step=128 tile_columns=128 cluster_size=1 ping_pong=0 tile_k=64",
         *MANY_CONSUMERS,
     ],
+    "nvfp4": [NARROW, PING_PONG, CLUSTERS],
     "awq": [NARROW, CLUSTERS, *MANY_CONSUMERS],
 }
 
 
 def write_checkpoints(parent, name, config=None, changes=None, *, shape):
     """Writes a quantised folder, and a float one. A change of None removes a tensor."""
-    own, draw = FORMATS[name]
+    own, draw = (FORMATS | STORAGES)[name]
     random = np.random.default_rng(0)
     floats, stored = {}, {}
     for tensor, sizes in shape.tensor_shapes().items():

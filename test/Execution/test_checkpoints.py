@@ -51,8 +51,11 @@ def assert_matches(run, folder, dtype, *options):
     output = run.output(*stored.args, "--dtype", dtype, *options)
     assert output.dtype == DTYPES[dtype]
     limit = LIMITS[dtype]
-    if "quantization_config" in (stored.model / "config.json").read_text():
+    if any("quant" in path.read_text() for path in stored.model.glob("*config.json")):
         limit = run.get_limit(stored.model, "--layer", stored.layer, dtype=dtype)
+        # As for --check, static scales of int8 have the limit of e4m3.
+        layer = run(stored.model, "--layer", stored.layer, "--dtype", dtype, "--emit", "moe")
+        limit = LIMITS["e4m3"] if "int8, scale = static" in layer.stdout else limit
     assert_close(output, stored.expected, limit)
 
 

@@ -11,13 +11,17 @@ from safetensors.numpy import save_file
 
 from harness import LIMITS, Shape, assert_close
 from quantised import (
+    AUTO_ROUND,
     AWQ,
     FORMATS,
     FP8,
     FP8_BLOCK,
     GPTQ,
     INT8_TOKENS,
+    NVFP4,
+    STORAGES,
     W4,
+    W8,
     compressed,
     fp4,
     write_checkpoints,
@@ -63,6 +67,31 @@ def test_format(run, write, name, dtype, sharding):
     assert_same(run, write(name), dtype, *plan(*sharding))
 
 
+@pytest.mark.parametrize("name", STORAGES)
+def test_storage(cpu, write, name):
+    assert_same(cpu, write(name), "f32", *plan(2, 1, "local"))
+
+
+@pytest.mark.parametrize("backend", ["simulated", "simulated-sm_80", "cuda", "cuda-mma"])
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_each_nvfp4_scale_counts(run, write, dtype):
+    """The small scales of every second row would vanish in the norm of a whole output."""
+    quantised, floats = write("nvfp4")
+    expected = run.reference().output(floats, "--dtype", dtype).astype(float)
+    errors = run.output(quantised, "--dtype", dtype) - expected
+    assert (np.linalg.norm(errors, axis=0) < 0.03 * np.linalg.norm(expected, axis=0)).all()
+
+
+def test_layer_of_bytes_reads_narrower_integers(cpu, write, tmp_path):
+    """Version 0.1.0 emitted such layers for 4-bit integers that are stored in bytes."""
+    (quantised, floats), layer = write("naive-int4"), tmp_path / "layer.mlir"
+    layer.write_text(
+        cpu(quantised, "--dtype", "f32", "--emit", "moe").stdout.replace("int4", "int8")
+    )
+    expected = cpu.reference().output(floats, "--dtype", "f32")
+    assert_close(cpu.output(layer, "--weights", quantised), expected, LIMITS["f32"])
+
+
 @pytest.mark.parametrize(
     ("backend", "name", "width"),
     [
@@ -85,7 +114,7 @@ def test_slices_keep_their_scales(run, write, name, width):
 @pytest.mark.parametrize(
     ("backend", "name"),
     [
-        *(case("cpu", name) for name in ("fp8-block", "fp8-tensor", "int8", "fp4", "gptq-order")),
+        *(case("cpu", name) for name in ("fp8-block", "fp8-tensor", "int8", "nvfp4", "gptq-order")),
         case("simulated", "fp8-block"),
         case("simulated", "w4a16-zeros-order"),
         case("cuda", "fp8-block"),
@@ -184,18 +213,25 @@ def test_emitted_layer_reads_the_same_folder(cpu, write, tmp_path):
         (GPTQ | {"bits": 3}, "'quantization_config.bits' 3"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (AWQ | {"version": "gemv"}, "gemv"),
-        (compressed("nvfp4-pack", **W4), "nvfp4-pack-quantized"),
+        (compressed("nvfp4-pack", **W4), "weights.type"),
+        (compressed("marlin", **W4), "marlin-quantized"),
+        (NVFP4 | {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        (NVFP4 | {"quant_algo": "MIXED_PRECISION"}, "quantized_layers"),
+        (AUTO_ROUND | {"act_bits": 8}, "act_bits"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "mx_fp"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "mlx"),
+        (compressed("pack", INT8_TOKENS, **W8, symmetric=False), "weights.symmetric"),
         (compressed("pack", **W4) | {"transform_config": {"r1": {}}}, "transform_config"),
         (compressed("int", strategy="channel", symmetric=False), "symmetric"),
         (compressed("pack", INT8_TOKENS | {"symmetric": False}, **W4), "activations.symmetric"),
         (compressed("pack", INT8_TOKENS | {"num_bits": 4}, **W4), "activations.num_bits"),
-        (compressed("pack", INT8_TOKENS | {"scale_dtype": "torch.uint8"}, **W4), "scale_dtype"),
+        (compressed("pack", INT8_TOKENS | {"scale_dtype": "torch.int16"}, **W4), "scale_dtype"),
         (compressed("pack", {"group_size": 32}, **W4), "activations.group_size"),
         (compressed("pack", **W4, dynamic=True), "weights.dynamic"),
         (compressed("pack", **W4, actorder="other"), "weights.actorder"),
         (compressed("int", strategy="channel", num_bits=16), "weights.num_bits"),
         (compressed("pack", **W4) | {"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity"),
-        (FP8_BLOCK | {"moe_quant_algo": "NVFP4"}, "moe_quant_algo"),
+        (FP8_BLOCK | {"moe_quant_algo": "INT4"}, "moe_quant_algo"),
         (FP8_BLOCK | {"quant_algo": "MIXED_PRECISION"}, "quant_algo"),
         (FP8_BLOCK | {"store_dtype": "mxfp4"}, "store_dtype"),
         (FP8_BLOCK | {"expert_dtype": "int4"}, "expert_dtype"),
@@ -230,6 +266,13 @@ def test_scheme_is_refused(cpu, write, config, message):
         ("gptq-symmetric", "bias", np.full(96, np.nan, np.float16), "unused tensor"),
         ("fp8-block", "weight_scale_inv", None, "has no scales for the F8_E4M3 tensor"),
         ("int8", "weight_scale", None, "has no scales for the I8 tensor"),
+        ("nvfp4", "weight_scale_2", None, "which NVFP4 needs"),
+        ("nvfp4", "weight_scale_2", np.ones(3, np.float32), "to have shape [1]"),
+        ("nvfp4", "weight_scale", np.ones((96, 10), np.float32), "to be F8_E4M3, found F32"),
+        ("nvfp4", "weight_global_scale", np.ones(1, np.float32), "no part of the stated format"),
+        ("nvfp4", "pre_quant_scale", np.ones(160, np.float32), "unused tensor"),
+        ("fp8-block", "weight_scale_2", np.ones(1, np.float32), "no part of the stated format"),
+        ("naive-int4", "weight", np.full((96, 160), 8, np.int8), "from -8 to 7"),
         ("fp8-tensor", "input_scale", np.zeros((), np.float32), "to be positive, found 0"),
         ("fp8-block", "weight_scale_inv", np.ones((1, 2), np.float32), "to have shape [2, 2]"),
     ],
@@ -248,12 +291,6 @@ def test_activation_order_needs_its_groups(cpu, write, name, part, key):
     error = cpu.refuse(write(name, changes={f"{FIRST}.{part}": None})[0])
     assert f"no g_idx for tensor '{FIRST}." in error
     assert f"'{key}'" in error
-
-
-def test_settings_of_single_modules_are_named(cpu, write):
-    config = GPTQ | {"dynamic": {"+:.*gate_proj": {"group_size": 32}}}
-    finer = {f"{FIRST}.scales": np.ones((5, 96), np.float16)}
-    assert "'quantization_config.dynamic'" in cpu.refuse(write("gptq-v2", config, finer)[0])
 
 
 def two_groups(**second):
@@ -286,18 +323,6 @@ def test_harmless_variant_runs(cpu, write, name, config, part, values):
     quantised, floats = write(name, config, {f"{FIRST}.{part}": values})
     outputs = (cpu.reference().output(folder, "--dtype", "f32") for folder in (quantised, floats))
     assert_close(*outputs, 1e-6)
-
-
-@pytest.mark.parametrize(
-    "second",
-    [
-        {"weights": W4 | {"group_size": 32}},
-        {"input_activations": INT8_TOKENS},
-        {"format": "nvfp4-pack-quantized"},
-    ],
-)
-def test_groups_must_decode_alike(cpu, write, second):
-    assert f"group_1.{next(iter(second))}'" in cpu.refuse(write("w4a16", two_groups(**second))[0])
 
 
 @pytest.mark.parametrize(

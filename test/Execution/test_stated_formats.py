@@ -6,7 +6,7 @@ import re
 import pytest
 
 from harness import FIXTURES, Shape
-from quantised import AWQ, FP8, FP8_BLOCK, GPTQ, INT8_TOKENS, W4, compressed
+from quantised import AUTO_ROUND, AWQ, FP8, FP8_BLOCK, GPTQ, INT8_TOKENS, NVFP4, W4, compressed
 from sharded import plan
 
 SHAPE = Shape(256, 256, 2, 2)
@@ -63,6 +63,11 @@ def targeting(*targets):
         (FP8 | {"ignored_layers": ["model.layers.*.mlp.experts"]}, "shared_up"),
         (AWQ | {"modules_to_not_convert": ["shared_expert"]}, "up"),
         (GPTQ | {"dynamic": {"-:.*shared_expert.*": {}, "+:.*attn.*": {"bits": 8}}}, "up"),
+        (NVFP4 | {"ignore": ["*.mlp.shared_expert*", "model.layers.00.*"]}, "up"),
+        (NVFP4 | {"exclude_modules": ["model.language_model.layers.0.*"]}, ""),
+        (AUTO_ROUND | {"extra_config": {r"shared_expert\.": {"bits": 16}}}, "up"),
+        (AUTO_ROUND | {"block_name_to_quantize": "model.visual, mtp.layers"}, ""),
+        (targeting("RoutedExperts"), "up"),
         (GPTQ | {"modules_in_block_to_quantize": [["mlp.shared_expert.up_proj"]]}, "shared_up"),
     ],
 )
@@ -98,7 +103,7 @@ def test_compression_config_is_read(cpu, tmp_path):
         ({"expert_dtype": "fp4"}, "'expert_dtype' needs"),
         ({"expert_dtype": "nvfp4", "quantization_config": FP8_BLOCK}, "'expert_dtype' \"nvfp4\""),
         ({"quantization": {"bits": 4}}, "'quantization'"),
-        ({"quantization_config": GPTQ | {"dynamic": {"+:.*up_proj": {"bits": 8}}}}, "dynamic"),
+        ({"quantization_config": GPTQ | {"dynamic": {"+:.*up_proj": {"bits": 3}}}}, "dynamic"),
         ({"quantization_config": INT4 | {"ignore": ["re:.*(?<!shared_)experts"]}}, "(?<!shared_)"),
         ({"quantization_config": INT4 | {"ignore": [3]}}, "a list of names"),
         (
@@ -117,8 +122,7 @@ def test_unread_format_is_refused(cpu, tmp_path, keys, message):
 @pytest.mark.parametrize(
     ("file", "content"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
-        ("hf_quant_config.json", {"quant_algo": "NVFP4"}),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}),
         ("quantize_config.json", {"bits": 4}),
         ("quant_config.json", {"w_bit": 4}),
         ("quantization_config.json", AWQ),
@@ -136,3 +140,20 @@ def test_quantised_attention_cache_changes_nothing(cpu, tmp_path):
     content = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(content))
     assert not read_formats(cpu, SHAPE.write_config(tmp_path))
+
+
+def test_a_layers_number_is_no_prefix_of_another(cpu, tmp_path):
+    scheme = NVFP4 | {"ignore": ["model.layers.1.*"]}
+    config = SHAPE.write_config(tmp_path, num_hidden_layers=11, quantization_config=scheme)
+    for layer, is_quantised in (1, False), (10, True):
+        assert (
+            "quantized" in cpu(config, "--layer", layer, "--emit", "moe").stdout
+        ) == is_quantised
+
+
+@pytest.mark.parametrize("pattern", ["(a*)*" * 40 + "b", "(a?){30000}", "(" * 999, "(?=(?=a))"])
+def test_hostile_pattern_ends_quickly(cpu, tmp_path, pattern):
+    config = SHAPE.write_config(tmp_path, quantization_config=INT4 | {"ignore": [f"re:{pattern}"]})
+    is_plain = pattern.endswith("b")
+    result = cpu(config, "--emit", "moe", status=0 if is_plain else 1)
+    assert "quantized" in result.stdout if is_plain else "from the pattern" in result.stderr

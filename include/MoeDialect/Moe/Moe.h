@@ -116,6 +116,7 @@ ParameterOp lookupParameter(Operation *user, FlatSymbolRefAttr name);
 ///   values             [slot, projection, row, column]
 ///   scales             [slot, projection, row / format.rows, group]
 ///   row_scales         [slot, projection, row]
+///   second_scales      [slot, projection, row]
 ///   slot_input_scales  [slot]
 ///
 /// Null if they have no such plane, or if strides cannot describe it.

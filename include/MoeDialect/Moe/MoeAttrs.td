@@ -91,10 +91,10 @@ def Moe_QuantAttr : Moe_Attr<"Quant", "quant"> {
     | Field | Meaning |
     |---|---|
     | `codes` | The quantised values: `e4m3`, `int8`, `int4` (from 0 to 15) or `e2m1` |
-    | `scales` | Their type: bf16, f16, f32 or f8E8M0FNU |
+    | `scales` | Their type: bf16, f16, f32, f8E8M0FNU or f8E4M3FN. The last makes `e2m1` NVFP4: each row then has a second scale, of f32 |
     | `group` | The columns that share a scale; 0 for all |
     | `rows` | The rows that share their scales |
-    | `zeros` | `int4` has zero points of its own, in place of 8; the others have 0 |
+    | `zeros` | Integers have zero points of their own, in place of 8 for `int4` and 0 for `int8` |
     | `indexed` | Act-order: a table (`g_idx`) gives each column's `g` |
   }];
   let parameters = (ins Moe_TableParameter<"Codec">:$codes, "::mlir::Type":$scales,
@@ -215,6 +215,7 @@ def Moe_LayoutAttr : Moe_Attr<"Layout", "layout"> {
     | `scales`, `zeros` | `[slot, panel, g, rows / scale_rows]` | |
     | `groups` | `[slot, projection, column]` | With act-order, each column's `g` |
     | `row_scales` | `[slot, projection, row]` | The scales, if a row has just one |
+    | `second_scales` | `[slot, projection, row]` | Those of f32 that go with scales of e4m3 |
     | `slot_input_scales` | `[slot]` | The static scale of each expert's rows |
     | `input_scale`, `least_input_scale` | `[1]` | The largest and the least static scale of all experts |
 

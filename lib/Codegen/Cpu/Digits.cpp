@@ -54,7 +54,8 @@ bool Digits::apply(tile::MatmulOp op) {
       !Schedule::hasAvx2(op) || chooseGroup(op) % kDepthUnit != 0)
     return false;
   return types.format->getCodec().bits == 4 ||
-         (types.format->codec == Codec::Int8 && Schedule::hasVnni(op));
+         (types.format->codec == Codec::Int8 && !types.format->hasZeros &&
+          Schedule::hasVnni(op));
 }
 
 Digits::Digits(TileBuilder &b, tile::MatmulOp op, int64_t span)

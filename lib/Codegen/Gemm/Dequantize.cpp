@@ -124,8 +124,35 @@ Val Dequantizer::widenFloats(Val word, int64_t shift) {
                             makePair(missing, missing));
 }
 
+/// Scales of e4m3 are widened as weights are, both rows' at once. A group is
+/// only one MMA deep, so a detour through f32 would cost as much as the values.
+Val Dequantizer::getSmallScales(int64_t panel, int64_t half, int64_t depth) {
+  Val &both = smallScales[{panel, depth}];
+  if (!both) {
+    const CodecSpec &e4m3 = moert::getSpec(Codec::E4M3);
+    int shift = (isBf16() ? 7 : 10) - e4m3.getMantissaBits();
+    // Each byte, with its sign extended over its half.
+    both = ptx::permuteBytes(b, scales.getByte(panel, 0, depth),
+                             scales.getByte(panel, 1, depth), b.i32(0xc480));
+    both = (both << shift) & inHalves(0x8000 | 0x7f << shift);
+    for (double factor :
+         {std::ldexp(1, (isBf16() ? 127 : 15) - e4m3.getExponentBias()),
+          getScaleFactor()})
+      if (factor != 1)
+        both = ptx::multiplyPairs(b, types.rowType, both,
+                                  makePair(b.f32(factor), b.f32(factor)));
+  }
+  return ptx::repeatHalf(b, both, half);
+}
+
+/// What a scale supplies of the exponent that `widenFloats` leaves out.
+double Dequantizer::getScaleFactor() const {
+  int deferred = getDeferredExponent(types);
+  return deferred ? std::ldexp(1, getMissingExponent(types) - deferred) : 1;
+}
+
 /// A small integer in the mantissa of 128 or 1024 is added to that. `zeros` has
-/// been added to it likewise.
+/// been added to it likewise, unless the integers are signed.
 Val Dequantizer::toPair(Val word, int64_t shift, Val zeros) {
   int32_t base = inHalves(isBf16() ? 0x4300 : 0x6400);
   auto take = [&](uint32_t mask) {
@@ -135,9 +162,11 @@ Val Dequantizer::toPair(Val word, int64_t shift, Val zeros) {
   switch (codec.kind) {
   case CodecSpec::Kind::Float:
     return widenFloats(word, shift);
-  case CodecSpec::Kind::Signed:
-    return ptx::subtractPairs(b, types.rowType, take(signBit - 1),
-                              take(signBit));
+  case CodecSpec::Kind::Signed: {
+    Val pair =
+        ptx::subtractPairs(b, types.rowType, take(signBit - 1), take(signBit));
+    return zeros ? ptx::subtractPairs(b, types.rowType, pair, zeros) : pair;
+  }
   case CodecSpec::Kind::Unsigned:
     break;
   }
@@ -169,6 +198,12 @@ Vals Dequantizer::getFragment(int64_t panel, int64_t depth) {
                          : b.i32(0)));
       continue;
     }
+    if (fragment == 2 && types.format->hasSecondScales()) {
+      registers.push_back(
+          ptx::multiplyPairs(b, types.rowType, toPair(word, shift, {}),
+                             getSmallScales(panel, index % 2, depth)));
+      continue;
+    }
     Scales::Entry low = getEntry(0);
     if (fragment == 4) {
       registers.push_back(types.rowType.isInteger()
@@ -177,13 +212,13 @@ Vals Dequantizer::getFragment(int64_t panel, int64_t depth) {
       continue;
     }
     Scales::Entry high = getEntry(1);
-    int base = isBf16() ? 128 : 1024;
+    int base = codec.kind == CodecSpec::Kind::Signed ? 0
+               : isBf16()                            ? 128
+                                                     : 1024;
     Val pair =
         toPair(word, shift,
                low.zero ? makePair(low.zero + base, high.zero + base) : Val());
-    int deferred = getDeferredExponent(types);
-    double factor =
-        deferred ? std::ldexp(1, getMissingExponent(types) - deferred) : 1;
+    double factor = getScaleFactor();
     registers.push_back(low.scale
                             ? ptx::multiplyPairs(b, types.rowType, pair,
                                                  makePair(low.scale * factor,

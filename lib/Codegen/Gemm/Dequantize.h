@@ -37,6 +37,8 @@ private:
   Val getZeroPoint(Val zero);
   Val toPair(Val word, int64_t shift, Val zeros);
   Val widenFloats(Val word, int64_t shift);
+  Val getSmallScales(int64_t panel, int64_t half, int64_t depth);
+  double getScaleFactor() const;
   Val makePair(Val low, Val high);
   bool isBf16() const { return types.rowType.isBF16(); }
 
@@ -47,6 +49,7 @@ private:
   Scales &scales;
   WordLoader loadWords;
   std::map<std::pair<int64_t, int64_t>, Vals> words;
+  std::map<std::pair<int64_t, int64_t>, Val> smallScales;
 };
 
 } // namespace mlir::moe

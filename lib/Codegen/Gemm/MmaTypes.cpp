@@ -56,10 +56,13 @@ std::string MmaTypes::findObstacle() const {
     return obstacle;
   if (isCompressed && (format || inPlace || !weightType.isBF16()))
     return "expected compression only of bf16 that is not read in place";
-  constexpr int64_t kLeastGroup = 32;
+  // One MMA must not span two groups.
+  const int64_t leastGroup = 32 / getRowBytes();
   for (int64_t group : {getWeightGroup(), inputGroup})
-    if (group != 0 && (group < kLeastGroup || !llvm::isPowerOf2_64(group)))
-      return "expected scales for a power of two of values, from 32 on";
+    if (group != 0 && (group < leastGroup || !llvm::isPowerOf2_64(group)))
+      return llvm::formatv(
+          "expected scales for a power of two of values, from {0} on",
+          leastGroup);
   if (!isQuantisedType(rowType))
     return inputGroup ? "expected scales only for rows of 8 bits" : "";
   if (!format || format->isActOrder ||

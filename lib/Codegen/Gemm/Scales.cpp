@@ -143,11 +143,15 @@ Scales::Entry Scales::ofWeights(int64_t panel, int64_t half, int64_t depth,
   return entry;
 }
 
-Val Scales::getExponentGap(int64_t panel, int64_t half, int64_t depth) {
-  return peaks[2 * panel + half] -
-         loadPacked(0, layout.scaleBytes,
+Val Scales::getByte(int64_t panel, int64_t half, int64_t depth) {
+  int64_t size = tile.types.getWeightGroup();
+  return loadPacked(0, layout.scaleBytes,
                     b.getIntegerType(8, /*isSigned=*/false),
-                    {panel, half, depth / tile.types.getWeightGroup()});
+                    {panel, half, size ? depth / size : 0});
+}
+
+Val Scales::getExponentGap(int64_t panel, int64_t half, int64_t depth) {
+  return peaks[2 * panel + half] - getByte(panel, half, depth);
 }
 
 Val Scales::ofPromotion(int64_t panel, int64_t half, int64_t depth) {

@@ -59,6 +59,8 @@ public:
   /// The weight row is `8 half` after this thread's first in the panel.
   Entry ofWeights(int64_t panel, int64_t half, int64_t depth, Val inStep = {});
 
+  /// The bits of a packed scale of one byte.
+  Val getByte(int64_t panel, int64_t half, int64_t depth);
   /// Where exponents are folded: how far one lies below its row's largest.
   Val getExponentGap(int64_t panel, int64_t half, int64_t depth);
 

@@ -366,6 +366,16 @@ Val ptx::subtractPairs(GpuBuilder &b, Type type, Val lhs, Val rhs) {
   return applyToPairs(b, type, operator-, lhs, rhs);
 }
 
+/// ptxas makes this a part of the instruction that reads the result.
+Val ptx::repeatHalf(GpuBuilder &b, Val pair, int64_t half) {
+  return emitPtx(b,
+                 half ? "{\n.reg .b16 lo, hi;\nmov.b32 {lo, hi}, $1;\nmov.b32 "
+                        "$0, {hi, hi};\n}"
+                      : "{\n.reg .b16 lo, hi;\nmov.b32 {lo, hi}, $1;\nmov.b32 "
+                        "$0, {lo, lo};\n}",
+                 {pair}, b.getI32Type())[0];
+}
+
 Val ptx::permuteBytes(GpuBuilder &b, Val low, Val high, Val selectors) {
   return b.callIntrinsic("llvm.nvvm.prmt", b.getI32Type(),
                          {low, high, selectors});

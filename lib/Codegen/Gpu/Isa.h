@@ -135,8 +135,10 @@ Val roundToPair(GpuBuilder &b, Type type, Val low, Val high);
 Val multiplyPairs(GpuBuilder &b, Type type, Val lhs, Val rhs);
 Val subtractPairs(GpuBuilder &b, Type type, Val lhs, Val rhs);
 
+/// One half of a pair, in both.
+Val repeatHalf(GpuBuilder &b, Val pair, int64_t half);
 /// Each of the four lowest nibbles of `selectors`, from 0 to 7, picks a byte of
-/// `low` and `high`.
+/// `low` and `high`. With 8 added, it fills its byte with that one's sign.
 Val permuteBytes(GpuBuilder &b, Val low, Val high, Val selectors);
 
 /// The distance between each two unsigned bytes.

@@ -122,10 +122,11 @@ tile::MatmulOp GemmEmitter::createMatmul(const TilePlace &place) {
 
 /// Applies the scales that are the same all along K.
 void GemmEmitter::scale(MutableArrayRef<Val> sums, const Run &run) {
-  if (Value scales = host.weight(op.getPackedAttr(), Plane::RowScales))
-    for (auto [index, sum] : llvm::enumerate(sums))
-      sum = sum *
-            b.load(scales, {run.group, b.i32(index), run.column}, run.length);
+  for (Plane plane : {Plane::RowScales, Plane::SecondScales})
+    if (Value scales = host.weight(op.getPackedAttr(), plane))
+      for (auto [index, sum] : llvm::enumerate(sums))
+        sum = sum *
+              b.load(scales, {run.group, b.i32(index), run.column}, run.length);
   if (!op.getScales() || op.getGemmTypes().inputGroup)
     return;
   Val source = op.gathers() ? b.load(plan->rowToken, {run.row}) : run.row;

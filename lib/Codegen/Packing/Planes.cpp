@@ -43,7 +43,8 @@ static ArrayRef<int64_t> getShape(Value buffer) {
 static int64_t countColumns(const moert::PackedWeight &weight, Plane plane) {
   if (plane == Plane::Values || plane == Plane::Groups)
     return weight.depth;
-  return countGroups(weight.depth, weight.format->group);
+  return isRowScale(plane) ? 1
+                           : countGroups(weight.depth, weight.format->group);
 }
 
 CompressedPlanes packing::getCompressedPlanes(TileBuilder &b,
@@ -95,7 +96,7 @@ int64_t PackedPlane::getRowElements() const {
 
 PackedPlane::Place PackedPlane::locate(const Number &number) {
   const moert::WeightLayout &layout = weight.layout;
-  if (plane == Plane::Groups || plane == Plane::RowScales)
+  if (plane == Plane::Groups || isRowScale(plane))
     return {{number.slot, number.projection,
              plane == Plane::Groups ? number.column : number.row},
             {}};
@@ -116,7 +117,7 @@ Number PackedPlane::find(Val slot, Val panel, Val element, int64_t shift) {
   const moert::WeightLayout &layout = weight.layout;
   if (plane == Plane::Groups)
     return {slot, panel, b.i32(0), element};
-  if (plane == Plane::RowScales)
+  if (isRowScale(plane))
     return {slot, panel, element, b.i32(0)};
   Val row = element * layout.scaleRows % layout.rows;
   Val column = element * layout.scaleRows / layout.rows;
@@ -243,6 +244,11 @@ static Index getPlace(ViewAttr view, Index neighbour) {
              : neighbour;
 }
 
+/// Bytes that share a word have 128 added, and those of the codec do not.
+static int64_t getFlippedBit(int64_t pack, int64_t width) {
+  return pack > 1 && width == 8 ? 128 : 0;
+}
+
 Vals StoredPlane::locate(const Number &number, Val &inElement) {
   ViewAttr view = views[0];
   Val row =
@@ -269,8 +275,9 @@ Val StoredPlane::read(const Number &number, Val exists) {
   int64_t width = cast<MemRefType>(bits.getType()).getElementTypeBitWidth() /
                   views[0].getPack();
   return select(exists,
-                ((element + views[0].getAddend()) >> (place * width)) &
-                    ((1 << width) - 1),
+                (((element + views[0].getAddend()) >> (place * width)) &
+                 ((1 << width) - 1)) ^
+                    getFlippedBit(views[0].getPack(), width),
                 b.i32(0));
 }
 
@@ -317,7 +324,8 @@ void StoredPlane::fill(function_ref<Val(int64_t, const Number &, Val)> read) {
                  {slot, {}, b.splat(n, kLength), b.splat(j, kLength)}, exists),
             value);
       }
-      element = element | (value << getPlace(view, i) * width);
+      element = element | ((value ^ getFlippedBit(pack, width))
+                           << getPlace(view, i) * width);
     }
     b.store(element - view.getAddend(), bits, {slot, row, column}, inside);
   });

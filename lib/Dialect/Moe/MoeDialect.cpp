@@ -224,6 +224,8 @@ static Type getScaleType(MLIRContext *context, moert::ScaleType type) {
     return Float16Type::get(context);
   case moert::ScaleType::E8M0:
     return Float8E8M0FNUType::get(context);
+  case moert::ScaleType::E4M3:
+    return Float8E4M3FNType::get(context);
   case moert::ScaleType::F32:
     break;
   }
@@ -256,9 +258,12 @@ LogicalResult QuantAttr::verify(ErrorEmitter emitError, Codec codes,
     return emitError() << "expected scales of one of "
                        << moert::joinNames<moert::ScaleType>() << ", got "
                        << scales;
-  if (zeros && moert::getSpec(codes).kind != CodecSpec::Kind::Unsigned)
-    return emitError()
-           << "expected zeros only for unsigned integers, such as int4";
+  if (zeros && moert::getSpec(codes).kind == CodecSpec::Kind::Float)
+    return emitError() << "expected zeros only for integers";
+  if (isa<Float8E4M3FNType>(scales) &&
+      (codes != Codec::E2M1 || rows != 1 || indexed))
+    return emitError() << "expected scales of e4m3 only for e2m1, for single "
+                          "rows and without act-order";
   if (group == 0 && (indexed || rows != 1))
     return emitError()
            << "expected a group for act-order (indexed), and for rows";

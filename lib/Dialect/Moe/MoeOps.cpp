@@ -90,6 +90,8 @@ static LogicalResult verifyFormat(WeightOp op, QuantAttr format) {
                : success();
   if (type.getRank() < 2 || type.getElementType().isInteger() || op.getState())
     return op.emitOpError("expected only a matrix of floats to be quantized");
+  if (format.getCodes() == Codec::Int8 && format.getZeros() && op.getInputs())
+    return op.emitOpError("expected no inputs for int8 with zeros");
   // Slices of a row must not cut its groups.
   int64_t group = format.isActOrder() ? 0 : format.getGroup();
   if (group != 0 && op.getWholeShape().back() != type.getShape().back() &&

@@ -134,6 +134,8 @@ static std::array<int64_t, 3> getExtents(WeightOp weight, Plane plane) {
     return {slots, 1, 1};
   if (plane == Plane::Values || plane == Plane::Groups)
     return {slots, rows, columns};
+  if (plane == Plane::SecondScales)
+    return {slots, rows, 1};
   int64_t groups = countGroups(columns, weight.getFormatAttr().getGroup());
   int64_t width = weight.getView(plane).getWidth();
   return {slots, rows, width ? std::min(width, groups) : groups};
@@ -157,7 +159,8 @@ static Type getInPlaceElement(WeightOp weight, ViewAttr view) {
 static MemRefType describeInPlace(WeightOp weight, Plane plane) {
   ViewAttr view = weight.getView(plane);
   if (!view || view.getPack() > 1 || view.getColumns() > 1 ||
-      plane == Plane::Zeros || plane == Plane::Groups)
+      plane == Plane::Zeros || plane == Plane::Groups ||
+      plane == Plane::SecondScales)
     return {};
   auto [slots, rows, columns] = getExtents(weight, plane);
   int64_t sharing =
@@ -218,7 +221,9 @@ static bool suitsPlane(WeightOp weight, ViewAttr view, Type stored) {
   case Plane::RowScales:
     return view.getColumns() == 1 &&
            (stored == format.getScales() ||
-            (bits == 8 && isa<Float8E8M0FNUType>(format.getScales())));
+            (bits == 8 && format.getScales().getIntOrFloatBitWidth() == 8));
+  case Plane::SecondScales:
+    return view.getColumns() == 1 && stored.isF32();
   default:
     return isWhole && stored.isF32();
   }
@@ -265,9 +270,8 @@ LogicalResult moe::verifyViews(WeightOp op) {
   std::optional<moert::WeightFormat> format = op.getWeightFormat();
   bool isConverted = format && parameter &&
                      !parameter.getBufferType().getElementType().isInteger();
-  if (isConverted &&
-      (!op.getRepacked() || format->hasZeros || format->isActOrder ||
-       format->scales == moert::ScaleType::E8M0))
+  if (isConverted && (!op.getRepacked() || format->hasZeros ||
+                      format->isActOrder || getSpec(format->scales).bytes == 1))
     return op.emitOpError("expected floats to be quantised only as they are "
                           "repacked, and only with scales of floats");
   SmallVector<Plane> planes;

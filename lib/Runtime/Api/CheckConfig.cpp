@@ -9,15 +9,17 @@ using namespace moert;
 using namespace moert::api;
 using Ports = std::vector<Manifest::Tokens>;
 
-/// Layers past the last, such as DeepSeek V3's for predicting further tokens,
-/// have no settings of their own.
-static Result<Formula> readFormula(const model::Config &config, int64_t layer) {
+/// A checkpoint may have MTP layers that its configuration does not count.
+static Result<Formula> readFormula(const model::Config &config, int64_t layer,
+                                   const std::optional<Quantisation> &stated) {
   Result<model::Settings> settings = readSettings(config, layer);
   if (auto first = readSettings(config, std::nullopt);
-      first.ok() && layer >= first->numLayers)
-    settings = readSettings(config, first->lastMoeLayer);
+      !settings.ok() && first.ok() && layer >= first->numLayers)
+    settings = readSettings(config, first->moeLayers.back());
   MOE_TRY(settings);
-  return getFormula(config, *settings);
+  Formula formula = getFormula(config, *settings);
+  formula.push_back(getRounding(stated, *settings));
+  return formula;
 }
 
 template <typename T>
@@ -83,12 +85,12 @@ Status ModuleData::checkConfig(const Description &checkpoint,
   if (!ownLayer)
     return {};
   int64_t layer = given.value_or(*ownLayer);
-  Result<Formula> own = readFormula(config, *ownLayer);
+  Result<Formula> own = readFormula(config, *ownLayer, checkpoint.quantisation);
   // A layer is often written by hand because its model is of no known family.
   if (image.formula.empty() && !own.ok())
     return {};
-  MOE_ASSIGN(Formula found, readFormula(config, layer));
-  found.push_back(model::getRounding(checkpoint.quantisation));
+  MOE_ASSIGN(Formula found,
+             readFormula(config, layer, checkpoint.quantisation));
   Status same =
       image.formula.empty()
           ? compareUnrecorded(*this, found, *own, *ownLayer)

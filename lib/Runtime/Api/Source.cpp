@@ -6,6 +6,7 @@
 #include "Runtime/Api/Api.h"
 #include "Runtime/Api/Fork.h"
 #include "Runtime/Host/Shape.h"
+#include "Runtime/Model/Settings.h"
 
 #include <unistd.h>
 
@@ -73,8 +74,9 @@ moe_status moe_source_open(const char *path, moe_source **source) {
     MOE_REPORT(MOE_BAD_WEIGHTS, quantisation);
     description = {std::move(*config), *quantisation};
   }
-  *source = new moe_source{std::move(*tensors), /*isInMemory=*/false,
-                           std::move(description)};
+  *source =
+      new moe_source{model::numberMtpLayers(std::move(*tensors), configPath),
+                     /*isInMemory=*/false, std::move(description)};
   return MOE_OK;
 }
 

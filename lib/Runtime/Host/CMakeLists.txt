@@ -13,8 +13,17 @@ add_library(MoeRuntimeHost STATIC
   Quantised/DecodedCheckpoint.cpp
   Quantised/Formats.cpp
   Quantised/Matrix.cpp
+  Quantised/ModulePattern.cpp
+  Quantised/Opener.cpp
+  Quantised/Parts.cpp
   Quantised/Quantisation.cpp
   Quantised/Quantise.cpp
+  Quantised/ReadCompressedTensors.cpp
+  Quantised/ReadFp8.cpp
+  Quantised/ReadGptq.cpp
+  Quantised/ReadModelOpt.cpp
+  Quantised/Readers.cpp
+  Quantised/Schemes.cpp
   RandomSource.cpp
   Safetensors.cpp
   Shape.cpp
@@ -29,3 +38,5 @@ target_link_libraries(MoeRuntimeHost PUBLIC MoeTarget nlohmann_json::nlohmann_js
 set_source_files_properties(
   DType.cpp Narrowing.cpp Quantised/Matrix.cpp Quantised/Quantise.cpp RandomSource.cpp
   PROPERTIES COMPILE_OPTIONS -O3)
+# std::regex reports a bad pattern by an exception, which does not leave this file.
+set_source_files_properties(Quantised/ModulePattern.cpp PROPERTIES COMPILE_OPTIONS -fexceptions)

@@ -34,6 +34,7 @@ int64_t QuantisedPart::prepare(const QuantisedRequest &request) {
   values.resize(request.needsValues ? request.rows.count * request.columns.count
                                     : 0);
   scales.resize(request.rows.count * numGroups);
+  secondScales.assign(format.hasSecondScales() ? request.rows.count : 0, 1);
   zeros.assign(scales.size(), format.getCodec().zeroPoint);
   groups.resize(request.columns.count);
   for (int64_t j = 0; j < request.columns.count; ++j)
@@ -48,11 +49,14 @@ std::vector<float> QuantisedPart::decode(const WeightFormat &format) const {
   for (size_t bits = 0; bits < table.size(); ++bits)
     table[bits] = codec.decode(bits);
   std::vector<float> weights(values.size());
-  for (size_t at = 0, row = 0; at < weights.size(); row += numGroups)
+  for (size_t at = 0, n = 0; at < weights.size(); ++n) {
+    const float second = secondScales.empty() ? 1 : secondScales[n];
     for (int32_t group : groups) {
+      const size_t own = n * numGroups + group;
       weights[at] =
-          (table[values[at]] - float(zeros[row + group])) * scales[row + group];
+          (table[values[at]] - table[zeros[own]]) * scales[own] * second;
       ++at;
     }
+  }
   return weights;
 }

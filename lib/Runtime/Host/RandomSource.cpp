@@ -81,7 +81,7 @@ public:
   }
 
   /// It suits inputs up to 56 in e4m3, and up to 16 in int8.
-  Result<float> readInputScale(const std::string &) const override {
+  Result<float> readInputScale(const MatrixView &) const override {
     return 0.125F;
   }
 

@@ -4,7 +4,8 @@ add_library(MoeRuntimeModel STATIC
   Families.cpp
   Family.cpp
   Formula.cpp
-  Settings.cpp)
+  Settings.cpp
+  TensorNames.cpp)
 target_link_libraries(MoeRuntimeModel PUBLIC MoeRuntimeHost)
 # This runs once for a layer, and adds to the size of the C library.
 target_compile_options(MoeRuntimeModel PRIVATE -Os)

@@ -84,6 +84,25 @@ static Result<IntegerList> listMoeLayers(const Config &config,
   return select([&](int64_t layer) { return flags[layer] != 0; });
 }
 
+static Result<IntegerList> listMtpLayers(const Config &config,
+                                         const LayerRules &rules,
+                                         int64_t numLayers) {
+  constexpr int64_t kMaxModules = 64;
+  MOE_ASSIGN(int64_t count, config.get(rules.numMtpLayers, 0, kMaxModules));
+  StringList kinds{""};
+  if (config.hasAny(rules.mtpKinds)) {
+    auto name = std::find_if(rules.mtpKinds.begin(), rules.mtpKinds.end(),
+                             [&](auto &each) { return config.has(each); });
+    MOE_ASSIGN(kinds, config.get(Key<StringList>{{*name}}));
+  }
+  IntegerList layers;
+  for (int64_t layer = numLayers; count-- > 0;)
+    for (const std::string &kind : kinds)
+      if (++layer; kind.empty() || contains(rules.moeKinds, kind))
+        layers.push_back(layer - 1);
+  return layers;
+}
+
 Result<bool> model::chooseLayer(const Config &config, Settings &settings,
                                 std::optional<int64_t> layer) {
   const Family &family = *settings.family;
@@ -108,21 +127,32 @@ Result<bool> model::chooseLayer(const Config &config, Settings &settings,
     return config.fail("expected '", *kindsKey,
                        "' to have an entry for each layer, found ",
                        kinds.size());
-  if (layer && (*layer < 0 || *layer >= numLayers))
+  // A fault in these keys matters only to such a layer.
+  Result<IntegerList> mtp = listMtpLayers(config, rules, numLayers);
+  if (layer && *layer >= numLayers)
+    MOE_TRY(mtp);
+  settings.mtpLayers = mtp.ok() ? *mtp : IntegerList();
+  const bool isMtp = layer && contains(settings.mtpLayers, *layer);
+  if (layer && (*layer < 0 || *layer >= numLayers) && !isMtp)
     return config.fail(
         "layer ", *layer, " is out of range: ", config.quote(family.numLayers),
-        " is ", numLayers, ", so the last layer is ", numLayers - 1);
+        " is ", numLayers, ", so the last layer is ", numLayers - 1,
+        settings.mtpLayers.empty()
+            ? ""
+            : ", and the MTP layers with experts are " + formatRuns(*mtp));
   MOE_ASSIGN(IntegerList layers,
              listMoeLayers(config, rules, kinds, numLayers));
   if (layers.empty())
     return config.fail("the model has no MoE layer: all ", numLayers,
                        " layers are dense");
-  if (layer && !contains(layers, *layer))
+  if (layer && !contains(layers, *layer) && !isMtp)
     return config.fail("layer ", *layer, " is dense; the MoE layers are ",
                        formatRuns(layers));
   settings.layer = layer.value_or(layers.front());
   settings.numLayers = numLayers;
-  settings.lastMoeLayer = layers.back();
+  settings.moeLayers = std::move(layers);
+  if (isMtp)
+    return false;
   if (!kinds.empty())
     return !rules.hashKind.empty() && kinds[settings.layer] == rules.hashKind;
   MOE_ASSIGN(int64_t numHashLayers,

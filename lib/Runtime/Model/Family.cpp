@@ -187,6 +187,11 @@ static void readLayers(KeyReader &key, LayerRules &rules) {
   key("layer_flags", rules.flags);
   fields.read("hash_kind", rules.hashKind);
   key("hash_layers", rules.numHashLayers);
+  // Any model may have these, so they tell nothing about its family.
+  const size_t numKeys = key.keys.size();
+  key("mtp_layers", rules.numMtpLayers);
+  key.keys.resize(numKeys);
+  fields.read("mtp_kinds", rules.mtpKinds);
 }
 
 static void readRouting(KeyReader &key, RoutingRules &rules) {

@@ -46,6 +46,11 @@ struct LayerRules {
   /// Such layers take their experts from a table: by kind, or else the first.
   std::string hashKind;
   Key<int64_t> numHashLayers{{}, 0};
+  /// The modules that predict further tokens. Each is one layer with experts,
+  /// unless the first of `mtpKinds` that is present lists its layers.
+  Key<int64_t> numMtpLayers{
+      {"num_nextn_predict_layers", "mtp_num_hidden_layers"}, 0, 0};
+  Names mtpKinds;
 };
 
 struct RoutingRules {

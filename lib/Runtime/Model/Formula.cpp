@@ -113,16 +113,44 @@ Formula model::getFormula(const Config &config, const Settings &settings) {
   return std::move(writer.formula);
 }
 
-Setting model::getRounding(const std::optional<Quantisation> &stated) {
-  Setting setting{"input_rounding", "none", Part::Experts,
-                  "'quantization_config'"};
-  if (!stated || !stated->inputs)
-    return setting;
-  const WeightFormat::Inputs &inputs = *stated->inputs;
+static std::string spell(const std::optional<WeightFormat::Inputs> &inputs) {
+  if (!inputs)
+    return "none";
   constexpr const char *kRules[] = {"peak", "power_of_two", "static"};
-  setting.value = getName(inputs.codec);
-  setting.value += " by " + spell(kRules[size_t(inputs.scale)]) + " scales";
-  if (inputs.group)
-    setting.value += " for each " + spell(inputs.group);
-  return setting;
+  return std::string(getName(inputs->codec)) + " by " +
+         kRules[size_t(inputs->scale)] + " scales" +
+         (inputs->group ? " for each " + spell(inputs->group) : "");
+}
+
+/// Empty if the patterns do not tell.
+static Names listOwnRoundings(const Quantisation &stated, const Settings &s) {
+  Names roundings;
+  auto add = [&](const std::string &tensor, const std::string &projection) {
+    auto scheme = stated.findScheme(listModules(s, tensor, projection),
+                                    !projection.empty());
+    if (!tensor.empty() && scheme.ok() && *scheme)
+      roundings.push_back(spell((*scheme)->inputs));
+  };
+  const TensorNames &names = s.family->tensors;
+  add(names.experts[0].gate, "gate");
+  add(names.experts[0].up, "up");
+  add(names.experts[0].down, "down");
+  if (const MlpNames *mlp = names.shared.data(); s.sharedWidth > 0)
+    for (const std::string &tensor : {mlp->gate, mlp->up, mlp->down})
+      add(tensor, "");
+  return roundings;
+}
+
+Setting model::getRounding(const std::optional<Quantisation> &stated,
+                           const Settings &settings) {
+  Names roundings =
+      stated ? listOwnRoundings(*stated, settings) : Names{"none"};
+  if (roundings.empty())
+    for (const Quantisation::Rule &rule : stated->rules)
+      if (rule.scheme)
+        roundings.push_back(spell(rule.scheme->inputs));
+  roundings.erase(std::unique(roundings.begin(), roundings.end()),
+                  roundings.end());
+  return {"input_rounding", join(roundings), Part::Experts,
+          "'quantization_config'"};
 }

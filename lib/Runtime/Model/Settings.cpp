@@ -199,7 +199,8 @@ Result<Settings> model::readSettings(const Config &given,
   MOE_TRY(findFamily(config, settings));
   const Family &family = *settings.family;
   MOE_ASSIGN(bool isHashed, chooseLayer(config, settings, layer));
-  config.layer = settings.layer;
+  // An MTP layer has the settings of the last layer with experts.
+  config.layer = std::min(settings.layer, settings.moeLayers.back());
   for (const Pin &pin : family.pins)
     MOE_TRY(config.check(pin));
   if (isHashed) {

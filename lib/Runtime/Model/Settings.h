@@ -39,7 +39,8 @@ struct Settings {
   std::string modelType;
   int64_t layer = 0;
   int64_t numLayers = 0;
-  int64_t lastMoeLayer = 0;
+  /// The decoder layers that have experts, and the MTP layers that may.
+  IntegerList moeLayers, mtpLayers;
   Activation activation = Activation::Silu;
   int64_t hiddenSize = 0;
   int64_t expertWidth = 0;
@@ -90,8 +91,24 @@ const char *nameOf(Scoring scoring);
 /// `settings` must have been read from `config`.
 Formula getFormula(const Config &config, const Settings &settings);
 
-/// How a model's scheme rounds the experts' inputs.
-Setting getRounding(const std::optional<Quantisation> &stated);
+/// How the schemes of the layer's experts round their inputs.
+Setting getRounding(const std::optional<Quantisation> &stated,
+                    const Settings &settings);
+
+/// The prefixes that the layer's tensors may have, the published one first.
+Names listBlocks(const Settings &settings);
+
+/// What a quantisation's configuration may call the module of a block's
+/// `tensor`. The first expert stands for all, and `projection` is `gate`, `up`
+/// or `down` for a routed one.
+Names listModules(const Settings &settings, const std::string &tensor,
+                  const std::string &projection);
+
+/// Gives the layers that predict further tokens the numbers after the last
+/// decoder layer, if the checkpoint counts them apart.
+std::unique_ptr<TensorCatalog>
+numberMtpLayers(std::unique_ptr<TensorCatalog> tensors,
+                const std::string &configPath);
 
 } // namespace moert::model
 

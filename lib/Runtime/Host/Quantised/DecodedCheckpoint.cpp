@@ -32,14 +32,13 @@ public:
                   DType type, void *into) const override;
   Status readQuantised(const QuantisedRequest &request,
                        QuantisedPart &result) const override;
-  Result<float> readInputScale(const std::string &name) const override;
+  Result<float> readInputScale(const MatrixView &matrix) const override;
 
 private:
   Status checkIsPlain(const std::string &name) const {
-    return quantisation ? checkIsNotQuantised(*stored, *quantisation, name)
-                        : Status();
+    return quantisation ? checkIsNotQuantised(*stored, name) : Status();
   }
-  Result<const Matrix *> openOnce(const std::string &name) const;
+  Result<const Readings *> openOnce(const std::string &name) const;
   Status decode(const std::string &name, const Matrix &matrix, const Runs &runs,
                 DType type, char *into) const;
 
@@ -48,7 +47,7 @@ private:
   std::set<std::string> names;
   std::map<std::string, Parts> partsOf;
   mutable std::mutex mutex;
-  mutable std::map<std::string, Matrix> opened;
+  mutable std::map<std::string, Readings> opened;
 };
 } // namespace
 
@@ -61,7 +60,8 @@ DecodedCheckpoint::DecodedCheckpoint(std::unique_ptr<Checkpoint> checkpoint,
   for (const Parts &parts : matrices) {
     for (const std::string *name :
          {&parts.values, &parts.scales, &parts.zeros, &parts.groups,
-          &parts.shape, &parts.inputScale, &parts.inputZero})
+          &parts.shape, &parts.factor, &parts.divisor, &parts.inputScale,
+          &parts.inputZero, &parts.spareInputScale})
       names.erase(*name);
     names.insert(parts.decoded);
     partsOf.emplace(parts.decoded, parts);
@@ -76,14 +76,14 @@ DecodedCheckpoint::getNames(std::string_view prefix) const {
           })};
 }
 
-Result<const Matrix *>
+Result<const Readings *>
 DecodedCheckpoint::openOnce(const std::string &name) const {
   std::lock_guard<std::mutex> lock(mutex);
   if (auto found = opened.find(name); found != opened.end())
     return &found->second;
-  MOE_ASSIGN(Matrix matrix,
+  MOE_ASSIGN(Readings readings,
              openMatrix(*stored, quantisation, partsOf.at(name)));
-  return &opened.emplace(name, std::move(matrix)).first->second;
+  return &opened.emplace(name, std::move(readings)).first->second;
 }
 
 Result<StoredTensor>
@@ -92,8 +92,15 @@ DecodedCheckpoint::describe(const std::string &name) const {
     MOE_TRY(checkIsPlain(name));
     return stored->describe(name);
   }
-  MOE_ASSIGN(const Matrix *matrix, openOnce(name));
-  return StoredTensor{DType::F32, matrix->shape, matrix->format};
+  MOE_ASSIGN(const Readings *readings, openOnce(name));
+  const Matrix &matrix = readings->getAny();
+  StoredTensor::Quantised quantised{
+      {}, {}, matrix.values.getPack() > 1, matrix.hasHalves()};
+  if (readings->plain)
+    quantised.plain = readings->plain->format;
+  if (readings->transposed)
+    quantised.transposed = readings->transposed->format;
+  return StoredTensor{DType::F32, matrix.shape, quantised};
 }
 
 Status DecodedCheckpoint::check(const std::string &name,
@@ -102,8 +109,8 @@ Status DecodedCheckpoint::check(const std::string &name,
     MOE_TRY(checkIsPlain(name));
     return stored->check(name, shape);
   }
-  MOE_ASSIGN(const Matrix *matrix, openOnce(name));
-  return checkShape(getPath(), name, shape, matrix->shape);
+  MOE_ASSIGN(const Readings *readings, openOnce(name));
+  return checkShape(getPath(), name, shape, readings->getAny().shape);
 }
 
 /// The runs must take the same columns of evenly spaced rows.
@@ -142,7 +149,8 @@ Status DecodedCheckpoint::readRuns(const std::string &name, const Shape &shape,
     return {};
   MOE_TRY(checkRange(name, shape, runs.first,
                      (runs.numRuns - 1) * runs.stride + runs.count));
-  MOE_ASSIGN(const Matrix *matrix, openOnce(name));
+  MOE_ASSIGN(const Readings *readings, openOnce(name));
+  const Matrix *matrix = &readings->getAny();
   int64_t depth = matrix->shape.back();
   auto *bytes = static_cast<char *>(into);
   if (runs.stride > 0 && runs.stride % depth == 0 &&
@@ -165,9 +173,13 @@ Status DecodedCheckpoint::readRuns(const std::string &name, const Shape &shape,
 }
 
 /// Whether `wanted` can hold what is stored in `own`, without rounding.
-static bool holds(const WeightFormat &wanted, const WeightFormat &own) {
-  return wanted.codec == own.codec && wanted.group == own.group &&
-         own.rows % wanted.rows == 0 &&
+static bool holds(const WeightFormat &wanted, const Matrix &matrix) {
+  const WeightFormat &own = matrix.format;
+  // Narrow integers may be kept in the bytes that they are stored in.
+  bool keepsBytes = wanted.codec == Codec::Int8 && own.codec == Codec::Int4 &&
+                    matrix.values.getPack() == 1;
+  return (wanted.codec == own.codec || keepsBytes) &&
+         wanted.group == own.group && own.rows % wanted.rows == 0 &&
          (wanted.scales == own.scales || wanted.scales == ScaleType::F32) &&
          wanted.hasZeros >= own.hasZeros && wanted.isActOrder >= own.isActOrder;
 }
@@ -180,11 +192,14 @@ Status DecodedCheckpoint::readQuantised(const QuantisedRequest &request,
     return stored->readQuantised(request, result);
   std::string found = "floats";
   if (partsOf.count(view.name)) {
-    MOE_ASSIGN(const Matrix *matrix, openOnce(view.name));
-    if (view.depthStride != 1 || view.depth != matrix->shape.back())
+    MOE_ASSIGN(const Readings *readings, openOnce(view.name));
+    const bool isTransposed = view.depthStride != 1;
+    const auto &matrix = isTransposed ? readings->transposed : readings->plain;
+    if (!matrix || view.depth != matrix->depth)
       return fail(getPath(), ": the quantised tensor '", view.name,
-                  "' cannot be read transposed");
-    if (holds(request.format, matrix->format))
+                  isTransposed || matrix ? "' cannot" : "' can only",
+                  " be read transposed");
+    if (holds(request.format, *matrix))
       return matrix->read(*stored, request, result);
     found = matrix->format.describe();
   }
@@ -193,17 +208,21 @@ Status DecodedCheckpoint::readQuantised(const QuantisedRequest &request,
               "; compile it from this checkpoint's folder");
 }
 
-Result<float> DecodedCheckpoint::readInputScale(const std::string &name) const {
-  auto parts = partsOf.find(name);
-  if (parts == partsOf.end() || parts->second.inputScale.empty())
-    return TensorSource::readInputScale(name);
-  float scale = 0;
-  MOE_TRY(
-      stored->read(parts->second.inputScale, {1}, 0, 1, DType::F32, &scale));
-  if (!std::isnormal(scale) || scale < 0)
-    return fail(getPath(), ": expected tensor '", parts->second.inputScale,
-                "' to be positive, found ", scale);
-  return scale;
+Result<float> DecodedCheckpoint::readInputScale(const MatrixView &view) const {
+  if (!partsOf.count(view.name))
+    return TensorSource::readInputScale(view);
+  MOE_ASSIGN(const Readings *readings, openOnce(view.name));
+  const Matrix &matrix = readings->getAny();
+  MOE_ASSIGN(std::optional<SlotNumbers> numbers, matrix.inputScales);
+  if (!numbers)
+    return TensorSource::readInputScale(view);
+  MOE_ASSIGN(std::vector<float> scales,
+             numbers->read(*stored, matrix.getSlot(view)));
+  for (float scale : scales)
+    if (!std::isnormal(scale) || scale < 0)
+      return fail(getPath(), ": expected tensor '", numbers->tensor,
+                  "' to be positive, found ", scale);
+  return *std::max_element(scales.begin(), scales.end());
 }
 
 Result<std::unique_ptr<TensorCatalog>>
@@ -214,7 +233,8 @@ moert::decodeCheckpoint(std::unique_ptr<Checkpoint> checkpoint,
   if (struct stat status{}; lstat(configPath.c_str(), &status) == 0) {
     MOE_ASSIGN(quantisation, Quantisation::read(configPath));
   }
-  std::vector<Parts> matrices = findMatrices(*checkpoint, quantisation);
+  std::vector<Parts> matrices =
+      findMatrices(*checkpoint, quantisation.has_value());
   if (!quantisation && matrices.empty())
     return checkpoint;
   return std::make_unique<DecodedCheckpoint>(std::move(checkpoint),

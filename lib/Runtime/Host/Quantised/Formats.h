@@ -1,43 +1,40 @@
-//===- Formats.h - The tensors of each quantised format ---------*- C++ -*-===//
+//===- Formats.h - How each quantised format stores a matrix ----*- C++ -*-===//
 
-#ifndef MOERUNTIME_HOST_QUANTISED_FORMATS_H
-#define MOERUNTIME_HOST_QUANTISED_FORMATS_H
+#ifndef RUNTIME_HOST_QUANTISED_FORMATS_H
+#define RUNTIME_HOST_QUANTISED_FORMATS_H
 
 #include "Matrix.h"
 #include "MoeRuntime/Quantisation.h"
+#include "Parts.h"
 
 namespace moert::quantised {
 
-/// The names of the tensors that stand for one matrix; empty if it lacks one.
-struct Parts {
-  std::string decoded;
-  std::string values;
-  std::string scales;
-  std::string zeros;
-  std::string groups;
-  std::string shape;
-  std::string inputScale;
-  std::string inputZero;
-  /// If the configuration does not state their format, its `quant_method`.
-  const char *unstatedMethod = nullptr;
+struct Format {
+  Scheme::Method method;
+  Naming naming;
+  std::string_view valuesType;
+  Storage values{Number::Quantised};
+  /// Whether integers are stored with half their range added, and not in two's
+  /// complement.
+  bool isOffset = false;
+  Storage zeros{Number::Quantised, Storage::OfRows};
 };
 
-/// Goes by names alone, since any projection may have been left as it was.
-std::vector<Parts>
-findMatrices(const Checkpoint &checkpoint,
-             const std::optional<Quantisation> &quantisation);
+const Format &getFormat(Scheme::Method method);
 
-/// Fails, naming what is missing, if the tensor `name`, which is no part of a
-/// matrix, holds quantised values.
-Status checkIsNotQuantised(const Checkpoint &checkpoint,
-                           const Quantisation &quantisation,
-                           const std::string &name);
+/// A tensor's readings: as matrices of `[out, in]`, and of `[in, out]`. A stack
+/// has both if its scales suit both, and they then give the same floats.
+struct Readings {
+  std::optional<Matrix> plain, transposed;
 
-/// Checks the parts against each other and the configuration.
-Result<Matrix> openMatrix(const Checkpoint &checkpoint,
-                          const std::optional<Quantisation> &quantisation,
-                          const Parts &parts);
+  const Matrix &getAny() const { return plain ? *plain : *transposed; }
+};
+
+/// Finds the module's scheme, and checks the parts against it and each other.
+Result<Readings> openMatrix(const Checkpoint &checkpoint,
+                            const std::optional<Quantisation> &quantisation,
+                            const Parts &parts);
 
 } // namespace moert::quantised
 
-#endif // MOERUNTIME_HOST_QUANTISED_FORMATS_H
+#endif // RUNTIME_HOST_QUANTISED_FORMATS_H

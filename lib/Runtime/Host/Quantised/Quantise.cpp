@@ -4,6 +4,7 @@
 #include "MoeRuntime/Rounding.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 
@@ -60,18 +61,28 @@ static void encode(const float *values, int64_t count, const CodecSpec &codec,
       values, count, codec, scale > 0 ? 1 / scale : 0, into);
 }
 
-/// The scale of `numRows` rows of `count` values, exact in its type. Magnitudes
-/// are compared by their bits, which lets a NaN through.
-static float findScale(const WeightFormat &format, const float *values,
-                       int64_t numRows, int64_t stride, int64_t count) {
-  constexpr uint32_t kMantissa = (1 << 23) - 1;
+/// Of `numRows` rows of `count` values. Magnitudes are compared by their bits,
+/// which lets a NaN through.
+static float findPeak(const float *values, int64_t numRows, int64_t stride,
+                      int64_t count) {
   uint32_t peak = 0;
   for (int64_t n = 0; n < numRows; ++n)
     for (int64_t j = 0; j < count; ++j)
       peak = std::max(peak, toBits(std::abs(values[n * stride + j])));
-  float scale = fromBits(peak) / format.getCodec().peak;
+  return fromBits(peak);
+}
+
+/// The scale of values up to `peak`, exact in its type.
+static float findScale(const WeightFormat &format, float peak) {
+  constexpr uint32_t kMantissa = (1 << 23) - 1;
+  float scale = peak / format.getCodec().peak;
   if (format.scales == ScaleType::F32 || !std::isfinite(scale))
     return scale;
+  if (format.scales == ScaleType::E4M3) {
+    uint8_t bits = 0;
+    encodeFloats(&scale, 1, getSpec(Codec::E4M3), 1, &bits);
+    return getSpec(Codec::E4M3).decode(bits);
+  }
   if (format.scales == ScaleType::E8M0)
     return fromBits(std::max(toBits(scale) + kMantissa, kMantissa + 1) &
                     ~kMantissa);
@@ -103,8 +114,9 @@ Status TensorSource::readQuantised(const QuantisedRequest &request,
   const auto &[matrix, format, rows, columns, needsValues] = request;
   const int64_t group = format.group ? format.group : matrix.depth;
   const int64_t left = result.prepare(request) * group;
-  const Range read{left,
-                   std::min(result.numGroups * group, matrix.depth - left)};
+  Range read{left, std::min(result.numGroups * group, matrix.depth - left)};
+  if (format.hasSecondScales())
+    read = {0, matrix.depth};
   const int64_t end =
       std::min(roundUp(rows.getEnd(), format.rows), matrix.numRows);
   const int64_t batch = roundUp(kRowsAtOnce, format.rows);
@@ -118,14 +130,21 @@ Status TensorSource::readQuantised(const QuantisedRequest &request,
                          values));
     }
     auto at = [&](int64_t row, int64_t column) {
-      return values.data() + (row - held) * read.count + column - left;
+      return values.data() + (row - held) * read.count + column - read.first;
     };
     int64_t bottom = std::min(top + format.rows, end);
+    float second = 1;
+    if (format.hasSecondScales())
+      result.secondScales[top - rows.first] = second =
+          std::max(findPeak(at(top, 0), 1, 0, matrix.depth) /
+                       (format.getCodec().peak * getSpec(Codec::E4M3).peak),
+                   FLT_MIN);
     for (int64_t g = 0; g < result.numGroups; ++g) {
       int64_t start = left + g * group;
       int64_t stop = std::min(start + group, matrix.depth);
-      float scale = findScale(format, at(top, start), bottom - top, read.count,
-                              stop - start);
+      float peak =
+          findPeak(at(top, start), bottom - top, read.count, stop - start);
+      float scale = findScale(format, peak / second);
       start = std::max(start, columns.first);
       stop = std::min(stop, columns.getEnd());
       for (int64_t row = std::max(top, rows.first);
@@ -133,7 +152,8 @@ Status TensorSource::readQuantised(const QuantisedRequest &request,
         int64_t n = row - rows.first;
         result.scales[n * result.numGroups + g] = scale;
         if (needsValues && start < stop)
-          encode(at(row, start), stop - start, format.getCodec(), scale,
+          encode(at(row, start), stop - start, format.getCodec(),
+                 scale * second,
                  &result.values[n * columns.count + start - columns.first]);
       }
     }
@@ -141,7 +161,7 @@ Status TensorSource::readQuantised(const QuantisedRequest &request,
   return {};
 }
 
-Result<float> TensorSource::readInputScale(const std::string &name) const {
-  return fail("expected tensor '", name,
+Result<float> TensorSource::readInputScale(const MatrixView &matrix) const {
+  return fail("expected tensor '", matrix.name,
               "' to be quantised and to have an input_scale");
 }

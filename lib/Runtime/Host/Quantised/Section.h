@@ -19,8 +19,8 @@ struct Section {
   Json values;
 
   Json get(const std::string &key, const Json &fallback = {}) const {
-    Json value = values.is_object() ? values.value(key, Json()) : Json();
-    return value.is_null() ? fallback : value;
+    auto found = values.find(key);
+    return found == values.end() || found->is_null() ? fallback : *found;
   }
   bool has(const std::string &key) const { return !get(key).is_null(); }
   Section enter(const std::string &key) const {
