@@ -107,7 +107,8 @@ def make_case(form: Format, folder: Path) -> None:
     output = (output[0] if isinstance(output, tuple) else output).reshape(tokens.shape)
 
     (folder / "model").mkdir(parents=True)
-    (folder / "model/config.json").write_text(json.dumps(settings | form.config, indent=2) + "\n")
+    for name, content in ({"config.json": settings | form.config} | form.side_files).items():
+        (folder / "model" / name).write_text(json.dumps(content, indent=2) + "\n")
     save_file(stored, folder / "model/model.safetensors")
     save_file({"hidden_states": tokens.bfloat16()}, folder / "input.safetensors")
     save_file({"output": output}, folder / "expected.safetensors")
@@ -118,12 +119,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = Path(__file__).parents[1] / "test/Fixtures/quantised"
     parser.add_argument("--output", type=Path, default=default)
-    output: Path = parser.parse_args().output
+    parser.add_argument("names", nargs="*", help="the fixtures to write; all by default")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(FORMATS):
+        parser.error(f"unknown fixtures {sorted(unknown)}; expected some of {list(FORMATS)}")
     torch.set_grad_enabled(False)
-    for name, form in FORMATS.items():
+    for name in args.names or FORMATS:
         torch.manual_seed(zlib.crc32(name.encode()))
-        shutil.rmtree(output / name, ignore_errors=True)
-        make_case(form, output / name)
+        shutil.rmtree(args.output / name, ignore_errors=True)
+        make_case(FORMATS[name], args.output / name)
 
 
 if __name__ == "__main__":
