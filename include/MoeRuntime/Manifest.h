@@ -25,10 +25,12 @@ struct WeightRecipe {
     std::string appended{};
     int64_t numAppended = 0;
     bool appendsByRows = false;
+    int64_t span = 1;
+    int64_t spare = 0;
 
     auto getFields() const {
       return std::tie(name, part, parts, isInterleaved, isTransposed, appended,
-                      numAppended, appendsByRows);
+                      numAppended, appendsByRows, span, spare);
     }
     bool operator==(const Source &other) const {
       return getFields() == other.getFields();

@@ -28,6 +28,7 @@ struct Scheme {
     Awq,
     Fp4,
     Mxfp4,
+    PlainMxfp4,
     PackedMxfp4,
     Nvfp4,
     PackedNvfp4
@@ -54,6 +55,8 @@ struct Scheme {
   /// Whether a tensor has to give each column's group: activation order.
   bool isReordered = false;
   std::optional<WeightFormat::Inputs> inputs{};
+  /// Whether a matrix without a static scale for them has no `inputs`.
+  bool mayLackInputs = false;
 
   /// FP4, with OCP's microscaling or with NVIDIA's.
   static Scheme mx(Method method) {
@@ -65,7 +68,7 @@ struct Scheme {
 
   auto getFields() const {
     return std::tie(method, bits, blockRows, blockDepth, scales, zeroPoints,
-                    isReordered, inputs);
+                    isReordered, inputs, mayLackInputs);
   }
   bool operator==(const Scheme &other) const {
     return getFields() == other.getFields();

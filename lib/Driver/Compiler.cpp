@@ -86,9 +86,18 @@ Result<CompiledImage> moe::compileImage(ModuleOp layer,
 
   std::optional<CacheEntry> entry;
   std::optional<ModuleImage> image;
-  if (!options.cacheFolder.empty())
-    image = entry.emplace(*shape, options).read();
   CompiledImage result;
+  std::string key = options.schedule.force;
+  if (options.images) {
+    llvm::raw_string_ostream stream(key);
+    llvm::interleaveComma(options.schedule.tokenCounts, stream << '\n');
+    shape->print(stream, OpPrintingFlags().printGenericOpForm());
+    result.isRepeated = options.images->count(key);
+  }
+  if (result.isRepeated)
+    image = options.images->at(key);
+  else if (!options.cacheFolder.empty())
+    image = entry.emplace(*shape, options).read();
   if (image) {
     result.isCached = true;
     result.image = std::move(*image);
@@ -98,6 +107,8 @@ Result<CompiledImage> moe::compileImage(ModuleOp layer,
     if (entry && result.assemblerProblem.empty())
       result.cacheProblem = entry->write(result.image).error().message;
   }
+  if (options.images)
+    options.images->emplace(std::move(key), result.image);
   result.image.tensorNames = std::move(sources);
   if (options.isPortable)
     result.image.layerDigest = getDigest(*shape);

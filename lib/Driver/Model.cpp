@@ -113,6 +113,7 @@ Status SourceReader::import(const std::string &config,
   model.module = std::move(layer.module);
   model.decoderLayer = layer.layer;
   model.formula = std::move(layer.formula);
+  model.moeLayers = std::move(layer.moeLayers);
   model.isConverted = options.quantize.has_value();
   return {};
 }
@@ -122,8 +123,17 @@ static moert::Manifest::Tokens describe(const moe::Port &port) {
           moe::getWidth(port.type)};
 }
 
-/// For experts, -1 is no choice.
-static IdRange getIdRange(Operation *user) {
+/// What the layer's own router chooses from, or 0.
+static int64_t countChoices(func::FuncOp layer) {
+  auto routes = layer.getOps<moe::RouteOp>();
+  return routes.empty()
+             ? 0
+             : moe::getWidth((*routes.begin()).getLogits().getType());
+}
+
+/// For experts, -1 is no choice. A dispatch with a limit may leave some of the
+/// router's `numChoices` out.
+static IdRange getIdRange(Operation *user, int64_t numChoices) {
   if (auto lookup = dyn_cast<moe::LookupOp>(user))
     return {0, cast<ShapedType>(
                    moe::lookupWeight(user, lookup.getWeightAttr()).getType())
@@ -131,15 +141,16 @@ static IdRange getIdRange(Operation *user) {
   if (auto route = dyn_cast<moe::RouteOp>(user))
     return {-1, moe::getWidth(route.getLogits().getType())};
   if (auto dispatch = dyn_cast<moe::DispatchOp>(user))
-    return {-1, dispatch.getRows().getType().getNumGroups()};
+    return {-1, std::max(dispatch.getRows().getType().getNumGroups(),
+                         dispatch.getLimit() ? numChoices : 0)};
   return {};
 }
 
 /// What all of its users can make sense of.
-static IdRange findIdRange(Value ids) {
+static IdRange findIdRange(Value ids, int64_t numChoices = 0) {
   IdRange common;
   for (Operation *user : ids.getUsers()) {
-    IdRange own = getIdRange(user);
+    IdRange own = getIdRange(user, numChoices);
     common = {std::max(common.least, own.least),
               std::min(common.limit, own.limit)};
   }
@@ -160,11 +171,12 @@ static Status checkTables(func::FuncOp layer, const std::string &name,
   return {};
 }
 
-static void describeLayer(func::FuncOp layer, Model &model) {
+static void describeLayer(func::FuncOp layer, int64_t numChoices,
+                          Model &model) {
   for (const moe::Port &port : moe::listPorts(layer))
     (port.isResult ? model.outputs : model.inputs).push_back(describe(port));
   for (Value argument : layer.getArguments())
-    model.idRanges.push_back(findIdRange(argument));
+    model.idRanges.push_back(findIdRange(argument, numChoices));
   model.maxTokens = moe::getMaxTokens(layer).value_or(0);
   if (auto all = layer.getOps<moe::DispatchOp>(); !all.empty()) {
     moe::DispatchOp dispatch = *all.begin();
@@ -206,6 +218,7 @@ Result<Model> moe::driver::loadModel(MLIRContext &context,
   if (!layer)
     return fail(reader.name, " does not hold a layer");
   MOE_TRY(checkIsAsStated(module, reader.name));
+  const int64_t numChoices = countChoices(layer);
   model.isExpertsOnly = request.expertsOnly;
   if (request.expertsOnly)
     MOE_TRY(runPass(module, createMoeExtractExperts(),
@@ -218,7 +231,7 @@ Result<Model> moe::driver::loadModel(MLIRContext &context,
   if (request.routing.giveIds || !request.routing.outputs.empty())
     MOE_TRY(runPass(module, createMoeExposeRouting(request.routing),
                     "cannot expose the layer's routing"));
-  describeLayer(layer, model);
+  describeLayer(layer, numChoices, model);
 
   model.hasRandomWeights = !model.weights;
   if (model.hasRandomWeights)

@@ -42,7 +42,7 @@ public:
   moert::Status check(const std::string &tensor,
                       const moert::Shape &shape) const override {
     MOE_ASSIGN(moert::StoredTensor stored, describe(tensor));
-    return moert::checkShape(name, tensor, shape, stored.shape);
+    return moert::checkWeightShape(name, tensor, shape, stored.shape);
   }
 
   moert::Status readRuns(const std::string &tensor, const moert::Shape &,

@@ -69,6 +69,21 @@ static Value buildQuickGelu(ImplicitLocOpBuilder &b, Value x) {
   return arith::DivFOp::create(b, x, plus(b, power, 1));
 }
 
+Value importer::sigmoid(ImplicitLocOpBuilder &b, Value x) {
+  Value power = math::ExpOp::create(b, arith::NegFOp::create(b, x));
+  Value divisor = plus(b, power, 1);
+  return arith::DivFOp::create(b, constant(b, 1), divisor);
+}
+
+Value importer::limitSoftly(ImplicitLocOpBuilder &b, Value x, double limit) {
+  return times(b, math::TanhOp::create(b, times(b, x, 1 / limit)), limit);
+}
+
+Value importer::buildSitu(ImplicitLocOpBuilder &b, Value x, double limit) {
+  Value limited = limitSoftly(b, x, limit);
+  return arith::MulFOp::create(b, limited, sigmoid(b, x));
+}
+
 moert::Result<Activation> importer::findActivation(StringRef name) {
   moert::model::Names known;
   for (auto [spelling, activation] : moert::model::listActivations())
@@ -91,6 +106,8 @@ Value importer::activate(ImplicitLocOpBuilder &b, Activation activation,
     return buildRelu(b, x);
   case Activation::SquaredRelu:
     return buildSquaredRelu(b, x);
+  case Activation::Situ:
+    return buildSitu(b, x, 1);
   case Activation::Silu:
     return buildSilu(b, x);
   }

@@ -24,6 +24,11 @@ moert::Status checkFunction(const ScalarFunction &function,
 Value applyFunction(ImplicitLocOpBuilder &b, const ScalarFunction &function,
                     ValueRange arguments);
 
+Value sigmoid(ImplicitLocOpBuilder &b, Value x);
+/// `limit * tanh(x / limit)`, and that times the sigmoid of `x`.
+Value limitSoftly(ImplicitLocOpBuilder &b, Value x, double limit);
+Value buildSitu(ImplicitLocOpBuilder &b, Value x, double limit);
+
 Value constant(ImplicitLocOpBuilder &b, double value);
 Value plus(ImplicitLocOpBuilder &b, Value x, double addend);
 Value times(ImplicitLocOpBuilder &b, Value x, double factor);

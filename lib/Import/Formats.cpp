@@ -15,6 +15,7 @@ std::optional<WeightFormat> importer::mergeFormats(const WeightFormat &a,
   WeightFormat merged[] = {a, b};
   for (WeightFormat &format : merged) {
     format.isActOrder = a.isActOrder || b.isActOrder;
+    format.inputs = a.inputs == b.inputs ? a.inputs : std::nullopt;
     format.scales = a.scales == b.scales ? a.scales : moert::ScaleType::F32;
   }
   return merged[0] == merged[1] ? std::optional(merged[0]) : std::nullopt;

@@ -19,6 +19,15 @@ static DType getExpertType(ArrayRef<Weight> weights) {
   return first->isQuantised ? DType::BF16 : first->storedType;
 }
 
+static std::vector<int64_t>
+listMoeLayers(Settings settings, const moert::TensorCatalog *checkpoint) {
+  std::vector<int64_t> layers = settings.moeLayers;
+  for (int64_t layer : settings.mtpLayers)
+    if (settings.layer = layer; checkpoint && hasTensors(settings, *checkpoint))
+      layers.push_back(layer);
+  return layers;
+}
+
 moert::Status importer::verifyLayer(ModuleOp module, const std::string &name) {
   std::string message;
   ScopedDiagnosticHandler handler(
@@ -78,5 +87,5 @@ Result<ImportedLayer> moe::importLayer(MLIRContext &context,
   if (config.families)
     formula.push_back(recordFamilies(*config.families));
   return ImportedLayer{std::move(module), settings.layer, settings.modelType,
-                       std::move(formula)};
+                       std::move(formula), listMoeLayers(settings, checkpoint)};
 }

@@ -45,11 +45,24 @@ Status importer::viewFloats(Weight &weight,
   if (!weight.format)
     weight.storedType = stored.type;
 
-  // The two shapes differ only in dimensions of size 1.
-  Shape given;
+  // The two shapes differ in dimensions of size 1, and in whether the first two
+  // are joined.
+  Shape sizes, given;
   for (auto [size, stride] : llvm::zip(stored.shape, getStrides(stored)))
-    if (size > 1)
+    if (size > 1) {
+      sizes.push_back(size);
       given.push_back(stride);
+    }
+  Shape wanted = getTensorShape(weight);
+  llvm::erase(wanted, 1);
+  if (wanted.size() > sizes.size())
+    given.insert(given.begin(), given[0] * wanted[1]);
+  if (wanted.size() < sizes.size()) {
+    if (given[0] != given[1] * sizes[1])
+      return fail("expected the first two dimensions of tensor '",
+                  weight.source, "' to be contiguous together");
+    given.erase(given.begin());
+  }
   View view{weight.source};
   auto next = given.begin();
   for (auto [index, size] : llvm::enumerate(getTensorShape(weight)))
@@ -58,7 +71,7 @@ Status importer::viewFloats(Weight &weight,
     std::swap(view.strides[1], view.strides[2]);
   if (weight.numParts > 1) {
     view.firstRow =
-        weight.part * (weight.isInterleaved ? 1 : weight.shape.end()[-2]);
+        weight.part * (weight.isInterleaved ? 1 : weight.getPartRows());
     view.rowStep = weight.isInterleaved ? weight.numParts : 1;
   }
   weight.views = {view};

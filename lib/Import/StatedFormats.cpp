@@ -41,7 +41,8 @@ importer::assumeFormats(std::vector<Weight> &weights, const Config &config,
     weight.format = scheme->getFormat(weight.shape.back(),
                                       scheme->scales.value_or(ofModel));
     weight.isQuantised = true;
-    weight.isTransposed &= scheme->method == Scheme::Method::Fp8;
+    weight.isTransposed &= scheme->method == Scheme::Method::Fp8 ||
+                           scheme->method == Scheme::Method::Nvfp4;
   }
   return {};
 }

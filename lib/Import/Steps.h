@@ -63,12 +63,26 @@ struct Weight {
   std::vector<View> views{};
   bool isRepacked = false;
   bool isCompact = false;
+  /// The parts that it takes.
+  int64_t span = 1;
+  /// The matrices after its own in a stack.
+  int64_t spare = 0;
+
+  /// Of one part.
+  int64_t getPartRows() const { return shape[shape.size() == 3] / span; }
 };
 
 /// Lists the layer's weights, and checks that they account for exactly the
 /// tensors of its block. Without a checkpoint they get the published names.
 moert::Result<std::vector<Weight>>
 findWeights(const Settings &settings, const moert::TensorCatalog *checkpoint);
+
+/// Under the names that match the most of the checkpoint's tensors.
+std::vector<Weight> listWeights(const Settings &settings,
+                                const moert::TensorCatalog *checkpoint);
+bool hasTensors(const Settings &settings,
+                const moert::TensorCatalog &checkpoint);
+std::vector<std::string> getTensorNames(const Weight &weight);
 
 /// The projections of an MLP whose `up` has the shape `inward`, each followed
 /// by its bias if it `hasBiases`.

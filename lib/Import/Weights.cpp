@@ -4,6 +4,8 @@
 
 #include "llvm/ADT/StringSet.h"
 
+#include <numeric>
+
 using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::importer;
@@ -14,160 +16,6 @@ using moert::Status;
 using moert::TensorCatalog;
 using Weights = std::vector<Weight>;
 
-static constexpr llvm::StringLiteral kExpertMark = "{e}";
-
-static std::vector<std::string> getTensorNames(const Weight &weight) {
-  size_t mark = weight.source.find(kExpertMark);
-  if (mark == std::string::npos)
-    return {weight.source};
-  std::vector<std::string> names(weight.shape.front(), weight.source);
-  for (auto [expert, name] : llvm::enumerate(names))
-    name.replace(mark, kExpertMark.size(), std::to_string(expert));
-  return names;
-}
-
-Shape importer::getTensorShape(const Weight &weight) {
-  Shape shape = weight.shape;
-  if (StringRef(weight.source).contains(kExpertMark))
-    shape.erase(shape.begin());
-  if (weight.numParts > 1)
-    shape[shape.size() - 2] *= weight.numParts;
-  if (weight.isTransposed)
-    std::swap(shape.back(), shape[shape.size() - 2]);
-  return shape;
-}
-
-static int64_t countFound(const Weights &weights,
-                          const TensorCatalog *checkpoint) {
-  int64_t count = 0;
-  for (const Weight &weight : weights)
-    for (const std::string &name : getTensorNames(weight))
-      count += checkpoint && checkpoint->contains(name);
-  return count;
-}
-
-/// Unlike `countFound`, this opens shards.
-static int64_t countFitting(const Weights &weights,
-                            const TensorCatalog &checkpoint) {
-  int64_t count = 0;
-  for (const Weight &weight : weights)
-    for (const std::string &name : getTensorNames(weight))
-      count += checkpoint.check(name, getTensorShape(weight)).ok();
-  return count;
-}
-
-/// Adds a projection, and after it any bias.
-static void addProjection(Weights &weights, Weight weight, bool hasBias) {
-  weights.push_back(weight);
-  if (!hasBias)
-    return;
-  StringRef stem = weight.source;
-  bool isModule = stem.consume_back("weight");
-  weight.source = (stem + (isModule ? "bias" : "_bias")).str();
-  weight.symbol += "_bias";
-  weight.role = Role::Vector;
-  weight.isTransposed = false;
-  weight.shape.back() = 1;
-  weight.shape.resize(weight.shape.size() == 3 ? 3 : 1);
-  weights.push_back(weight);
-}
-
-Weights importer::listMlp(const std::string &symbolPrefix,
-                          const std::string &block, const MlpNames &names,
-                          const Shape &inward, bool hasBiases) {
-  Shape outward = inward;
-  std::swap(outward.back(), outward[outward.size() - 2]);
-  int64_t numParts = names.gate == names.up ? 2 : 1;
-  Weights weights;
-  auto add = [&](const char *symbol, const std::string &name,
-                 const Shape &shape, int64_t part, int64_t parts) {
-    Weight weight{symbolPrefix + symbol,
-                  Role::Projection,
-                  shape,
-                  block + name,
-                  part,
-                  parts,
-                  names.isTransposed,
-                  names.isInterleaved && parts > 1};
-    weight.isExpert = true;
-    addProjection(weights, weight, hasBiases);
-  };
-  if (!names.gate.empty())
-    add("gate", names.gate, inward, 0, numParts);
-  add("up", names.up, inward, numParts - 1, numParts);
-  add("down", names.down, outward, 0, 1);
-  return weights;
-}
-
-/// Of alternative names, takes those that match the most tensors, so that an
-/// error in a damaged checkpoint is about the layout that it was meant to have.
-/// Shapes only break ties, since different layouts can have the same ones.
-template <typename Range, typename List>
-static Weights listBest(const Range &alternatives,
-                        const TensorCatalog *checkpoint, List list) {
-  Weights best;
-  int64_t mostFound = -1;
-  for (const auto &alternative : alternatives) {
-    Weights weights = list(alternative);
-    int64_t found = countFound(weights, checkpoint);
-    if (found > mostFound || (found == mostFound && found > 0 &&
-                              countFitting(weights, *checkpoint) >
-                                  countFitting(best, *checkpoint))) {
-      best = std::move(weights);
-      mostFound = found;
-    }
-  }
-  return best;
-}
-
-static Weights listWeights(const Settings &s, const std::string &block,
-                           const TensorCatalog *checkpoint) {
-  const TensorNames &names = s.family->tensors;
-  Weights weights;
-  auto add = [&](const char *symbol, Role role, const Shape &shape,
-                 const Names &alternatives, bool hasBias = false) {
-    llvm::append_range(
-        weights,
-        listBest(alternatives, checkpoint, [&](const std::string &name) {
-          Weights own;
-          addProjection(own, {symbol, role, shape, block + name}, hasBias);
-          return own;
-        }));
-  };
-  auto addMlp = [&](const char *prefix, ArrayRef<MlpNames> alternatives,
-                    const Shape &inward, bool hasBiases) {
-    llvm::append_range(
-        weights, listBest(alternatives, checkpoint, [&](const MlpNames &mlp) {
-          return listMlp(prefix, block, mlp, inward, hasBiases);
-        }));
-  };
-  add("router", Role::Router, {s.numExperts, s.hiddenSize}, names.router);
-  add("router_bias", Role::Vector, {s.numExperts}, names.routerBias);
-  add("router_norm", Role::Vector, {s.hiddenSize}, names.routerNorm);
-  if (s.hashTableRows > 0)
-    add("hash_table", Role::Table, {s.hashTableRows, s.topK}, names.hashTable);
-  else
-    add("correction", Role::Vector, {s.numExperts}, names.correction);
-  add("expert_scale", Role::Vector, {s.numExperts}, names.expertScale);
-  add("expert_norm", Role::Vector, {s.hiddenSize}, names.expertNorm);
-  addMlp("", names.experts,
-         {s.numExperts, s.expertWidth,
-          s.latentWidth ? s.latentWidth : s.hiddenSize},
-         s.family->experts.haveBiases);
-  if (s.latentWidth > 0) {
-    add("to_latent", Role::Projection, {s.latentWidth, s.hiddenSize},
-        names.toLatent, s.hasDenseBiases);
-    add("from_latent", Role::Projection, {s.hiddenSize, s.latentWidth},
-        names.fromLatent, s.hasDenseBiases);
-  }
-  if (s.sharedWidth > 0) {
-    addMlp("shared_", names.shared, {s.sharedWidth, s.hiddenSize},
-           s.hasDenseBiases);
-    add("shared_switch", Role::Projection, {1, s.hiddenSize}, names.sharedGate);
-  }
-  return weights;
-}
-
 /// Also settles whether a quantised weight is transposed.
 static Result<std::optional<moert::WeightFormat>>
 findFormat(Weight &weight, const moert::StoredTensor &tensor,
@@ -175,7 +23,8 @@ findFormat(Weight &weight, const moert::StoredTensor &tensor,
   if (!tensor.quantised)
     return std::nullopt;
   const auto &[plain, transposed, isPacked, hasHalves] = *tensor.quantised;
-  if (isPacked || tensor.shape.size() == 2)
+  const size_t rank = getTensorShape(weight).size();
+  if ((isPacked || rank == 2) && rank <= tensor.shape.size())
     weight.isTransposed = !plain;
   if (!(weight.isTransposed ? transposed : plain) ||
       (hasHalves && (weight.numParts != 2 || weight.isInterleaved))) {
@@ -184,7 +33,22 @@ findFormat(Weight &weight, const moert::StoredTensor &tensor,
                        "': cannot tell which rows of tensor '", name,
                        "' its scales are for");
   }
-  return weight.isTransposed ? transposed : plain;
+  moert::WeightFormat format = *(weight.isTransposed ? transposed : plain);
+  // Where experts are joined, their blocks do not start anew.
+  if (rank > tensor.shape.size())
+    format.rows = std::gcd(format.rows, weight.shape[1]);
+  return format;
+}
+
+/// transformers gives identity experts matrices too, and never reads them.
+static void findSpare(Weight &weight, const Settings &settings,
+                      const TensorCatalog &checkpoint) {
+  if (weight.shape.size() < 3 || settings.numIdentities == 0)
+    return;
+  if (auto stack = checkpoint.describe(weight.source);
+      stack.ok() && stack->shape.size() == 3 &&
+      stack->shape[0] == settings.getNumChoices())
+    weight.spare = settings.numIdentities;
 }
 
 static Status readStorage(Weight &weight, const TensorCatalog &checkpoint) {
@@ -241,6 +105,11 @@ static Status checkTensors(const Settings &settings, const Weights &weights,
       MOE_TRY(checkpoint.check(name, shape));
       used.insert(name);
     }
+    if (weight.shape.size() == 3 && settings.numIdentities > 0) {
+      Weight all = weight;
+      all.shape[0] += settings.numIdentities;
+      used.insert_range(getTensorNames(all));
+    }
   }
   // All prefixes lead to an MTP layer's tensors, so only its own counts.
   std::vector<std::string> blocks = listBlocks(settings);
@@ -265,23 +134,22 @@ static Status checkTensors(const Settings &settings, const Weights &weights,
 
 Result<Weights> importer::findWeights(const Settings &settings,
                                       const TensorCatalog *checkpoint) {
-  Weights weights =
-      listBest(listBlocks(settings), checkpoint, [&](const std::string &block) {
-        return listWeights(settings, block, checkpoint);
-      });
+  Weights weights = listWeights(settings, checkpoint);
   if (!checkpoint) {
     for (Weight &weight : weights)
       weight.storedType = settings.dtype.value_or(DType::BF16);
     return weights;
   }
-  if (countFound(weights, checkpoint) == 0)
+  if (!hasTensors(settings, *checkpoint))
     return moert::fail("'", checkpoint->getPath(),
                        "' has no MoE tensors for layer ", settings.layer,
                        ", such as '", weights[0].source, "'");
   // This opens all of the layer's shards, which lets the checks that follow
   // see a tensor that is in two of them.
-  for (Weight &weight : weights)
+  for (Weight &weight : weights) {
+    findSpare(weight, settings, *checkpoint);
     MOE_TRY(readStorage(weight, *checkpoint));
+  }
   MOE_TRY(checkTensors(settings, weights, *checkpoint));
   return weights;
 }

@@ -19,9 +19,10 @@ public:
       : reached(dispatch.getRows().getType().getNumGroups()),
         numRows(numTokens * getWidth(dispatch.getIds().getType())) {
     auto route = dispatch.getIds().getDefiningOp<RouteOp>();
-    mayDrop = !route || route.getGiven();
-    numReachable =
-        route ? getWidth(route.getLogits().getType()) : reached.size();
+    mayDrop = !route || route.getGiven() || dispatch.getLimit();
+    numReachable = std::min<int64_t>(
+        reached.size(),
+        route ? getWidth(route.getLogits().getType()) : kMaxExperts);
   }
 
   void record(const Matrix &ids) {

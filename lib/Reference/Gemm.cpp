@@ -44,7 +44,9 @@ WeightReader::WeightReader(Operation *user, FlatSymbolRefAttr name,
   size_t rowAxis = storedShape.size() == 3 ? 1 : 0;
   numRows = storedShape[rowAxis];
   width = storedShape.size() == 1 ? 1 : storedShape.back();
-  storedShape[rowAxis] *= numParts;
+  partRows = numRows / static_cast<int64_t>(weight.getSpan().value_or(1));
+  storedShape[rowAxis] = numParts * partRows;
+  storedShape[0] += static_cast<int64_t>(weight.getSpare().value_or(0));
   if (isTransposed)
     std::swap(storedShape[rowAxis], storedShape.back());
 }
@@ -55,12 +57,12 @@ Result<Matrix> WeightReader::read(int64_t expert, int64_t firstRow,
   for (size_t mark;
        isPerExpert && (mark = name.find(kExpertMark)) != std::string::npos;)
     name.replace(mark, kExpertMark.size(), std::to_string(expert));
-  int64_t allRows = numParts * numRows;
+  int64_t allRows = numParts * partRows;
   int64_t start = isPerExpert ? 0 : expert * allRows * width;
   // The stored rows from `first` on cover the wanted ones, `step` apart.
   int64_t step = isInterleaved ? numParts : 1;
   int64_t first =
-      isInterleaved ? firstRow * step + part : part * numRows + firstRow;
+      isInterleaved ? firstRow * step + part : part * partRows + firstRow;
   if (format) {
     int64_t stride = isTransposed ? 1 : width;
     moert::MatrixView view{name,

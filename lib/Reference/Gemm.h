@@ -37,7 +37,7 @@ private:
   double bitsPerValue;
   moert::Shape storedShape;
   int64_t numRows, width;
-  int64_t part, numParts;
+  int64_t part, numParts, partRows;
   bool isPerExpert, isInterleaved, isTransposed;
 };
 

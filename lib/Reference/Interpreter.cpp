@@ -34,7 +34,8 @@ Result<Block *> reference::getBody(ModuleOp module,
   Block &body = (*functions.begin()).front();
   for (Operation &op : body)
     if (!isa<LinearOp, RouteOp, DispatchOp, ExpertGemmOp, MapOp, CombineOp,
-             BroadcastOp, SpreadOp, MeanSquareOp, LookupOp, func::ReturnOp>(op))
+             BroadcastOp, SpreadOp, MeanSquareOp, WeightSumOp, LookupOp,
+             func::ReturnOp>(op))
       return fail("the reference cannot evaluate '",
                   op.getName().getStringRef().str(), "'");
   auto fits = [&](Type type, const std::vector<double> &values) {
@@ -138,7 +139,7 @@ Status Interpreter::run(const ReferenceTensors &inputs, int64_t first,
     Status status =
         TypeSwitch<Operation *, Status>(op)
             .Case<LinearOp, RouteOp, DispatchOp, ExpertGemmOp, MapOp, CombineOp,
-                  BroadcastOp, SpreadOp, MeanSquareOp, LookupOp>(
+                  BroadcastOp, SpreadOp, MeanSquareOp, WeightSumOp, LookupOp>(
                 [&](auto typed) { return evaluate(typed); });
     MOE_TRY(status);
     if (noisy.contains(op))
@@ -239,9 +240,11 @@ Status Interpreter::evaluate(DispatchOp op) {
   rows.numCopies = ids.width;
   rows.numRows *= ids.width;
   RowsByExpert plan(op.getRows().getType().getNumGroups());
+  const size_t limit =
+      std::min(plan.size(), op.getLimit().value_or(plan.size()));
   for (int64_t row = 0; row < rows.numRows; ++row) {
     auto expert = static_cast<size_t>(static_cast<int64_t>(ids.values[row]));
-    if (expert < plan.size())
+    if (expert < limit)
       plan[expert].push_back(row);
   }
   matrices[op.getRows()] = std::move(rows);
@@ -323,6 +326,16 @@ Status Interpreter::evaluate(MeanSquareOp op) {
   Matrix result(input.numRows, 1);
   for (auto [index, value] : llvm::enumerate(input.values))
     result.values[index / input.width] += value * value / double(input.width);
+  matrices[op.getResult()] = std::move(result);
+  return {};
+}
+
+Status Interpreter::evaluate(WeightSumOp op) {
+  const Matrix &ids = get(op.getIds());
+  Matrix result(ids.numRows, 1);
+  for (auto [index, weight] : llvm::enumerate(get(op.getWeights()).values))
+    if (ids.values[index] >= double(op.getFirst()))
+      result.values[index / ids.width] += weight;
   matrices[op.getResult()] = std::move(result);
   return {};
 }

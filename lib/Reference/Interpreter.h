@@ -51,6 +51,7 @@ private:
   moert::Status evaluate(BroadcastOp op);
   moert::Status evaluate(SpreadOp op);
   moert::Status evaluate(MeanSquareOp op);
+  moert::Status evaluate(WeightSumOp op);
   moert::Status evaluate(LookupOp op);
 
   Block &body;

@@ -83,7 +83,8 @@ WeightRecipe Reader::readRecipe(const json &object) {
     recipe.sources.push_back(
         {source["name"], source["part"], source["parts"], source["interleaved"],
          source["transposed"], appended.value("name", ""),
-         appended.value("count", 0), appended.value("by_rows", false)});
+         appended.value("count", 0), appended.value("by_rows", false),
+         source.value("span", 1), source.value("spare", 0)});
   }
   if (auto layout = object.find("layout"); layout != object.end())
     recipe.layout = {(*layout)["rows"],

@@ -66,7 +66,8 @@ Packer::Stored Packer::locate(int64_t expert, int64_t projection) const {
             source.appendsByRows ? piece * rowSpan.whole : 0,
             source.appendsByRows ? 0 : piece * depthSpan.whole};
   }
-  int64_t allRows = rowSpan.whole * source.parts;
+  const int64_t partRows = rowSpan.whole / source.span;
+  const int64_t allRows = partRows * source.parts;
   MatrixView stored{source.name,
                     {allRows, depthSpan.whole},
                     0,
@@ -84,13 +85,13 @@ Packer::Stored Packer::locate(int64_t expert, int64_t projection) const {
               depthSpan.whole};
   if (recipe.shape.size() == 1)
     stored.shape.pop_back();
-  stored.origin = stored.rowStride * source.part *
-                  (source.isInterleaved ? 1 : rowSpan.whole);
+  stored.origin =
+      stored.rowStride * source.part * (source.isInterleaved ? 1 : partRows);
   stored.rowStride *= source.isInterleaved ? source.parts : 1;
   if (source.name.find(kExpert) == std::string::npos &&
       recipe.shape.size() == 3) {
     stored.origin += expert * allRows * depthSpan.whole;
-    stored.shape.insert(stored.shape.begin(), numStored);
+    stored.shape.insert(stored.shape.begin(), numStored + source.spare);
   }
   for (size_t at = 0; (at = stored.name.find(kExpert)) != std::string::npos;)
     stored.name.replace(at, kExpert.size(), std::to_string(expert));

@@ -77,8 +77,8 @@ static LogicalResult convertFunction(func::FuncOp source) {
     LogicalResult emitted =
         llvm::TypeSwitch<Operation *, LogicalResult>(&op)
             .Case<RouteOp, SortOp, FusedGemmOp, FusedCombineOp, GatherOp, MapOp,
-                  QuantizeOp, MeanSquareOp, LookupOp, PlaceOp, AlwaysOp,
-                  AllReduceOp, SplitOp, JoinOp, SendOp, ReplyOp>(
+                  QuantizeOp, MeanSquareOp, WeightSumOp, LookupOp, PlaceOp,
+                  AlwaysOp, AllReduceOp, SplitOp, JoinOp, SendOp, ReplyOp>(
                 [&](auto concrete) {
                   emitKernels(host, concrete);
                   return success();

@@ -59,6 +59,10 @@ static json::Object describeWeight(tile::WeightOp use) {
                      {"parts", weight.getParts().value_or(1)},
                      {"interleaved", weight.getInterleaved()},
                      {"transposed", weight.getTransposed()}});
+    if (weight.getSpan())
+      (*sources.back().getAsObject())["span"] = *weight.getSpan();
+    if (weight.getSpare())
+      (*sources.back().getAsObject())["spare"] = *weight.getSpare();
     if (weight.getAppending()) {
       WeightOp matrix = lookupWeight(use, weight.getAppendingAttr());
       (*sources.back().getAsObject())["appended"] = json::Object{

@@ -37,6 +37,10 @@ static LogicalResult place(func::FuncOp layer, int64_t slots) {
                                      "the experts before moe-shard");
   DispatchOp dispatch = *layer.getOps<DispatchOp>().begin();
   int64_t experts = dispatch.getRows().getType().getNumGroups();
+  // The table gives no slot to an id beyond the experts.
+  if (dispatch.getLimit().value_or(experts) < static_cast<uint64_t>(experts))
+    return emitError(layer.getLoc(), "expected no limit below the experts");
+  dispatch.removeLimitAttr();
   slots = slots ? slots : experts;
   if (slots < experts || slots > kMaxExperts)
     return emitError(layer.getLoc(), "expected between ")

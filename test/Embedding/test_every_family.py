@@ -15,6 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from harness import FIXTURE_NAMES, ROOT, assert_close
+from moe_mlir import Layer, MoeError
 from moe_mlir.transformers import replace_blocks
 from tiny_models import OPTIONS, count_kernels
 
@@ -31,15 +32,26 @@ SMALL = {
     "moe_shared_expert_intermediate_size": 16,
     "shared_intermediate_size": 16,
     "share_expert_dim": 16,
+    "expert_ffn_hidden_size": 8,
+    "zero_expert_num": 8,
+    "num_layers": 2,
     "vocab_size": 16,
     "pad_token_id": 0,
 }
 #: What has no default, or one that would hide a mistake.
 GIVEN = {
+    "axk2": {"n_group": 4, "topk_group": 3},
+    "cohere2_moe": {"num_shared_experts": 2},
+    "dbrx": {
+        "n_layers": 2,
+        "ffn_config": {"ffn_hidden_size": 8, "moe_top_k": 2},
+        "attn_config": {"rope_theta": 1e4},
+    },
     "deepseek_ocr2_text": {"num_experts_per_tok": 3, "mlp_layer_types": ["dense"] + ["sparse"] * 3},
     "deepseek_v2": {"num_experts_per_tok": 3},
     "diffusion_gemma_text": {"top_k_experts": 3},
     "dots1": {"num_experts_per_tok": 3, "n_shared_experts": 2},
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [8, 4]},
     "gemma4_text": {"top_k_experts": 3, "enable_moe_block": True},
     "hunyuan_v1_moe": {"num_experts": 16, "moe_topk": 3, "head_dim": 8},
     "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv"] * 4},
@@ -63,7 +75,7 @@ def list_types():
         for name in sorted(CONFIG_MAPPING.keys())
         if model_type_to_module_name(name) in with_experts
         and name not in OTHERS
-        and any(map(EXPERT_COUNT.search, list_fields(name)))
+        and (any(map(EXPERT_COUNT.search, list_fields(name))) or "ffn_config" in list_fields(name))
     ]
 
 
@@ -99,6 +111,8 @@ def make_model(config):
     config._experts_implementation = "eager"
     with torch.device("meta"):
         model = kind(config).eval()
+    if not hasattr(model, "layers"):
+        vars(model)["layers"] = model.blocks
     number = max(n for n, layer in enumerate(model.layers) if find_parts(layer))
     for other in set(range(len(model.layers))) - {number}:
         model.layers[other] = torch.nn.Identity()
@@ -111,12 +125,18 @@ def make_model(config):
     return model, number
 
 
+def is_block(module):
+    """JetMoE's attention has experts too."""
+    has_experts = any(hasattr(module, name) for name in ("experts", "text_moe", "router"))
+    return has_experts and "Attention" not in type(module).__name__
+
+
 def find_parts(layer):
     """The modules that make up the MoE layer. Gemma has no block around them."""
     if hasattr(layer, "experts"):
         names = ["router", "experts", "pre_feedforward_layernorm_2"]
     else:
-        names = [name for name, child in layer.named_children() if hasattr(child, "experts")]
+        names = [name for name, child in layer.named_children() if is_block(child)]
     if names and getattr(layer, "shared_mlp", None):
         names.append("shared_mlp")
     return {name: getattr(layer, name) for name in names}
@@ -139,7 +159,7 @@ def test_layer_is_that_of_transformers(moe_run, tmp_path, model_type):
     model, number = make_model(make_config(model_type))
     parts = find_parts(model.layers[number])
     tensors = {
-        f"layers.{number}.{name}.{key}": tensor
+        f"{'blocks' if hasattr(model, 'blocks') else 'layers'}.{number}.{name}.{key}": tensor
         for name, part in parts.items()
         for key, tensor in part.state_dict().items()
     }
@@ -157,11 +177,11 @@ def test_layer_is_that_of_transformers(moe_run, tmp_path, model_type):
 @pytest.mark.parametrize("model_type", TYPES)
 def test_defaults_are_those_of_transformers(moe_run, tmp_path, model_type):
     fields = list_fields(model_type)
-    given = GIVEN.get(model_type, {}) | {
+    given = {
         key: 16
         for key, field in fields.items()
         if field.default is None and (EXPERT_COUNT.search(key) or key == "moe_intermediate_size")
-    }
+    } | GIVEN.get(model_type, {})
     if "mlp_layer_types" in given or "swiglu_limits" in given or model_type == "nemotron_h":
         given |= {"num_hidden_layers": 4}
     config = CONFIG_MAPPING[model_type](**given)
@@ -175,9 +195,43 @@ def test_defaults_are_those_of_transformers(moe_run, tmp_path, model_type):
     assert seen[0] == seen[1]
 
 
+#: Their blocks have another form, or take a further input.
+NOT_WHOLE = {"dbrx", "ernie4_5_vl_moe_text", "jetmoe", "zaya"}
+
+
+@pytest.mark.parametrize("model_type", sorted(NOT_WHOLE - {"zaya"}))
+def test_block_of_another_form_is_refused(model_type):
+    with pytest.raises(MoeError, match=r"no MoE block to replace|would never call"):
+        replace_blocks(make_model(make_config(model_type))[0], options=OPTIONS)
+
+
+def test_router_with_a_state(moe_run, tmp_path):
+    model, number = make_model(make_config("zaya"))
+    block = model.layers[number].mlp
+    tokens, states = torch.randn(1, 40, 2048), torch.randn(1, 40, 256)
+    for name, tensor in block.gate.router_mlp.named_parameters():
+        tensor *= 0 if name.endswith("bias") else 10
+    expected = block(tokens, states)
+    assert 0 < (expected[0] == 0).all(-1).sum() < 40
+    model.config.save_pretrained(tmp_path)
+    tensors = {f"layers.{number}.mlp.{key}": value for key, value in block.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    layer = Layer.from_checkpoint(tmp_path, number, dtype=torch.float32, options=OPTIONS)
+    torch.testing.assert_close(tuple(layer(tokens, states)), expected, atol=1e-4, rtol=1e-4)
+
+    assert replace_blocks(model, options=OPTIONS) == 1
+    with count_kernels() as calls:
+        torch.testing.assert_close(block(tokens, states), expected, atol=1e-4, rtol=1e-4)
+    assert calls == {"experts": 1}
+
+
 @pytest.mark.parametrize(
     "model_type",
-    [t for t in TYPES if t.removesuffix("_text") not in FIXTURE_NAMES and "gemma" not in t],
+    [
+        name
+        for name in sorted(set(TYPES) - NOT_WHOLE)
+        if name.removesuffix("_text") not in FIXTURE_NAMES and "gemma" not in name
+    ],
 )
 def test_replaced_block(model_type):
     """Those with fixtures are tested as whole models."""

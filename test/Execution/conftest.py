@@ -33,6 +33,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cases", type=Path, help="a folder of more cases, laid out like test/Fixtures"
     )
+    parser.addoption("--configs", type=Path, help="a folder of folders, each with a config.json")
     parser.addoption("--random-layers", type=int, default=24, help="how many layers to draw")
     parser.addoption(
         "--gpu-target",

@@ -1,5 +1,7 @@
 """Quantised formats as checkpoints have them: their configurations, and random tensors."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
@@ -53,10 +55,10 @@ def fp4(random, rows, depth, exponents=None, zeros=slice(0)):
     return FP4[codes] * 2.0 ** (exponents.repeat(32, axis=1) - 127.0), tensors
 
 
-def packed_fp4(random, rows, depth):
+def packed_fp4(random, rows, depth, name="weight_packed"):
     values, tensors = fp4(random, rows, depth)
-    codes, exponents = (tensors[name].view(np.uint8) for name in ("weight", "scale"))
-    return values, {"weight_packed": codes, "weight_scale": exponents}
+    codes, exponents = (tensors[part].view(np.uint8) for part in ("weight", "scale"))
+    return values, {name: codes, "weight_scale": exponents}
 
 
 def nvfp4(form):
@@ -95,6 +97,19 @@ def signed_int4(is_packed, name):
         grid, scales = draw_scales(random, rows, depth, (1, 64), 0.02)
         stored = pack(codes & 15, range(2), np.int8) if is_packed else codes.astype(np.int8)
         return codes * scales, {"weight": stored, name: grid}
+
+    return draw
+
+
+def blocks_with_zeros(bits, block):
+    def draw(random, rows, depth):
+        half = 2 ** (bits - 1)
+        codes = random.integers(-half, half, (rows, depth))
+        grid, scales = draw_scales(random, rows, depth, block, 0.16 / half)
+        points = random.integers(-half, half, grid.shape, np.int8)
+        spread = points[np.ix_(np.arange(rows) // block[0], np.arange(depth) // block[1])]
+        tensors = {"weight_packed": pack(codes + half, range(32 // bits)), "weight_scale": grid}
+        return (codes - spread) * scales, tensors | {"weight_zero_point": points}
 
     return draw
 
@@ -206,7 +221,20 @@ STORAGES = {
         NVFP4 | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
         fp8((1, 999), "weight_scale"),
     ),
-    "modelopt-fp8-block": (NVFP4 | {"quant_algo": "FP8_PB_WO"}, fp8((128, 128), "weight_scale")),
+    "modelopt-fp8-block": (
+        NVFP4 | {"quant_algo": "FP8_PB_WO", "group_size": 96},
+        fp8((96, 96), "weight_scale"),
+    ),
+    "modelopt-mxfp4": (NVFP4 | {"quant_algo": "MXFP4"}, partial(packed_fp4, name="weight")),
+    "modelopt-int8": (NVFP4 | {"quant_algo": "W8A16"}, int8),
+    "w4a16-zeros-tensor": (
+        compressed("pack", **W4 | {"strategy": "tensor"}, symmetric=False),
+        blocks_with_zeros(4, (999, 999)),
+    ),
+    "w8a16-zeros-block": (
+        compressed("pack", **W8 | {"strategy": "block"}, symmetric=False, block_structure=[32, 64]),
+        blocks_with_zeros(8, (32, 64)),
+    ),
     "w8a16-zeros": (compressed("pack", **W8, symmetric=False), integers("packed", bits=8)),
     "naive-int4": (compressed("naive", FP8_TOKENS, **W4), signed_int4(False, "weight_scale")),
     "w4afp8": ({"quant_method": "w4afp8", "group_size": 64}, signed_int4(True, "weight_scale_inv")),

@@ -89,7 +89,10 @@ def test_family(run, name, dtype):
     assert_matches(run, FIXTURES / name, dtype)
 
 
-@pytest.mark.parametrize(("backend", "dtype"), [("cpu", "bf16"), ("cuda", "bf16"), ("cuda", "f32")])
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("cpu", "bf16"), ("simulated", "bf16"), ("cuda", "bf16"), ("cuda", "f32")],
+)
 def test_external_case(run, external, dtype):
     assert_matches(run, external, dtype)
 

@@ -227,3 +227,13 @@ def test_square_stack_of_the_other_orientation_is_refused(cpu, tmp_path):
     folder = write_stacked(tmp_path, "fp8-channel", scheme, SQUARE, transposed=True)[0]
     SQUARE.write_config(folder, quantization_config=scheme)
     assert "cannot tell which rows" in cpu.refuse(folder)
+
+
+def test_rules_that_differ_only_in_symmetry(cpu, tmp_path):
+    scheme = GPTQ | {"dynamic": {".*experts": {"sym": True}, ".*proj": {"sym": False}}}
+    assert_same(cpu, *write_mixed(tmp_path, scheme, "gptq-symmetric", "gptq"))
+
+
+def test_stack_with_a_scale_for_each_expert_in_place_of_each_channel(cpu, tmp_path):
+    scheme = STORAGES["modelopt-fp8-channel"][0]
+    assert_same(cpu, *write_stacked(tmp_path, "fp8-tensor", scheme, SHAPE, transposed=True))

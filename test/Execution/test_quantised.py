@@ -82,6 +82,13 @@ def test_each_nvfp4_scale_counts(run, write, dtype):
     assert (np.linalg.norm(errors, axis=0) < 0.03 * np.linalg.norm(expected, axis=0)).all()
 
 
+def test_modelopt_fp8_without_input_scales_rounds_nothing(cpu, write):
+    folders = write("modelopt-fp8", changes={f"{FIRST}.input_scale": None})
+    layer = cpu(folders[0], "--emit", "moe").stdout
+    assert re.findall(r"@(\w+) .* quantized .*> inputs", layer) == ["up", "down"]
+    assert_same(cpu, folders, "bf16")
+
+
 def test_layer_of_bytes_reads_narrower_integers(cpu, write, tmp_path):
     """Version 0.1.0 emitted such layers for 4-bit integers that are stored in bytes."""
     (quantised, floats), layer = write("naive-int4"), tmp_path / "layer.mlir"
@@ -217,6 +224,8 @@ def test_emitted_layer_reads_the_same_folder(cpu, write, tmp_path):
         (compressed("marlin", **W4), "marlin-quantized"),
         (NVFP4 | {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         (NVFP4 | {"quant_algo": "MIXED_PRECISION"}, "quantized_layers"),
+        (AUTO_ROUND | {"spinquant_config": {"r1": True, "online_r1_rotation": True}}, "online_r1"),
+        (AUTO_ROUND | {"spinquant_config": {"r4": True}}, "spinquant_config.r4"),
         (AUTO_ROUND | {"act_bits": 8}, "act_bits"),
         (AUTO_ROUND | {"data_type": "mx_fp"}, "mx_fp"),
         (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "mlx"),

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import FIXTURES, Shape
+from harness import FIXTURES, ROOT, Shape
 from quantised import AUTO_ROUND, AWQ, FP8, FP8_BLOCK, GPTQ, INT8_TOKENS, NVFP4, W4, compressed
 from sharded import plan
 
@@ -157,3 +157,27 @@ def test_hostile_pattern_ends_quickly(cpu, tmp_path, pattern):
     is_plain = pattern.endswith("b")
     result = cpu(config, "--emit", "moe", status=0 if is_plain else 1)
     assert "quantized" in result.stdout if is_plain else "from the pattern" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        (None, {"quant_method": "?"}),
+        ("modelopt", NVFP4 | {"quant_algo": "?"}),
+        ("compressed-tensors", INT4 | {"format": "?"}),
+        ("gptq", GPTQ | {"checkpoint_format": "?"}),
+        ("auto-round", AUTO_ROUND | {"packing_format": "?"}),
+    ],
+)
+def test_manual_lists_every_format(cpu, tmp_path, method, changes):
+    """A refusal lists what would have been read."""
+    message = cpu.refuse(SHAPE.write_config(tmp_path, quantization_config=changes))
+    manual = (ROOT / "docs/models.md").read_text()
+    table = manual[manual.index("| `quant_method` |") :].partition("\n\n")[0]
+    listed, current = {None: set()}, None
+    for line in table.splitlines()[2:]:
+        methods, varieties = (re.findall("`(.*?)`", cell) for cell in line.split("|")[1:3])
+        listed[None].update(methods)
+        current = methods[0] if methods else current
+        listed.setdefault(current, set()).update(varieties)
+    assert listed[method] == set(json.loads(message.partition("expected one of ")[2]))

@@ -3,6 +3,7 @@ moe_add_tool(moe-run SOURCES
   Console.cpp
   Destinations.cpp
   Emit.cpp
+  HubCache.cpp
   Inputs.cpp
   Job.cpp
   Layer.cpp
@@ -11,6 +12,7 @@ moe_add_tool(moe-run SOURCES
   PlanReport.cpp
   Report.cpp
   Settings.cpp
+  Survey.cpp
   TensorFiles.cpp
   moe-run.cpp
   LINK MoeCheck MoeDriver MoeExecution)

@@ -94,6 +94,18 @@ static Status checkResults(const Options &o) {
   return {};
 }
 
+static Status checkAllLayers(const Options &o) {
+  if (!o.allLayers)
+    return {};
+  if (!o.runs())
+    return fail(describeLimit(o.getMode()), ", so it takes no --layer all");
+  for (const char *name :
+       {"output", "routing", "record-routing", "record-loads", "explain"})
+    if (isGiven(name))
+      return fail("--", name, " is for one layer, so it takes no --layer all");
+  return {};
+}
+
 static Status checkBalancing(const Options &o) {
   if (o.balance.empty())
     return o.spareSlots == 0 && o.nodes == 1
@@ -147,8 +159,8 @@ static Status checkRunning(const Options &o) {
 }
 
 Status moerun::checkCombination(const Options &options) {
-  for (auto *check : {checkMode, checkRouting, checkResults, checkBalancing,
-                      checkRunning, checkEmitting})
+  for (auto *check : {checkMode, checkAllLayers, checkRouting, checkResults,
+                      checkBalancing, checkRunning, checkEmitting})
     MOE_TRY(check(options));
   return {};
 }

@@ -2,6 +2,7 @@
 
 #include "Console.h"
 
+#include "llvm/ADT/StringSet.h"
 #include "llvm/Support/Process.h"
 #include "llvm/Support/raw_ostream.h"
 
@@ -20,8 +21,20 @@ static void print(const llvm::Twine &text, bool isProgress) {
   llvm::errs() << blank + line;
 }
 
+static std::atomic<bool> givesNotesOnce = false;
+
+void moerun::giveNotesOnce() { givesNotesOnce = true; }
+
 void moerun::note(const llvm::Twine &message) {
-  print("moe-run: note: " + message + "\n", /*isProgress=*/false);
+  static std::mutex mutex;
+  static llvm::StringSet<> given;
+  std::lock_guard<std::mutex> lock(mutex);
+  if (given.insert(message.str()).second || !givesNotesOnce)
+    print("moe-run: note: " + message + "\n", /*isProgress=*/false);
+}
+
+void moerun::printProgress(const llvm::Twine &step) {
+  print("moe-run: " + step + "\n", /*isProgress=*/false);
 }
 
 void moerun::printError(const llvm::Twine &message) {

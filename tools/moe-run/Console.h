@@ -11,6 +11,10 @@
 namespace moerun {
 
 void note(const llvm::Twine &message);
+/// From now on, a note that repeats an earlier one is left out.
+void giveNotesOnce();
+/// A line that stays, for a step of a long run.
+void printProgress(const llvm::Twine &step);
 void printError(const llvm::Twine &message);
 
 /// Fails if anything that was printed on standard output has been lost.

@@ -40,6 +40,11 @@ static Arguments listInputs(const Options &o) {
                    {"--routing", o.routing},
                    {"--balance", o.balance},
                    {"--families", o.import.families.value_or("")}};
+  std::error_code error;
+  for (fs::directory_iterator file(o.input, error), end; !error && file != end;
+       file.increment(error))
+    if (file->path().filename().string().rfind("inputs-", 0) == 0)
+      inputs.push_back({"--input", file->path()});
   for (const std::string &path : o.placements)
     inputs.push_back({"--placement", path});
   // The name of a built-in machine is no path.

@@ -52,12 +52,13 @@ struct Flags {
   std::vector<TargetChoice> targets;
   std::string machineNames;
 
-  Text model{cl::Positional, cl::Required,
-             cl::desc("<checkpoint folder | config.json | layer.mlir>")};
+  Text model{
+      cl::Positional, cl::Required,
+      cl::desc("<checkpoint folder | Hub name | config.json | layer.mlir>")};
   Text weights{"weights", cl::value_desc("path"),
                cl::desc("Safetensors file or checkpoint for a .mlir model")};
-  Opt<int64_t> layer{"layer", cl::value_desc("N"),
-                     cl::desc("Decoder layer (default: the first MoE layer)")};
+  Text layer{"layer", cl::value_desc("N|all"),
+             cl::desc("Decoder layer (default: the first MoE layer)")};
   Text families{"families", cl::value_desc("file"),
                 cl::desc("Descriptions of further model types")};
   Choice<moert::DType> dtype{

@@ -5,6 +5,7 @@
 #include "Console.h"
 #include "Report.h"
 #include "Settings.h"
+#include "Survey.h"
 #include "TensorFiles.h"
 #include "llvm/Support/BuryPointer.h"
 
@@ -59,7 +60,7 @@ private:
 } // namespace
 
 void Job::add(Run run) {
-  if (!options.json && ranks.leads()) {
+  if (!options.json && !layer.survey && ranks.leads()) {
     if (report.runs.empty())
       printHeading(llvm::outs(), report);
     printRun(llvm::outs(), run, options.explain);
@@ -172,6 +173,7 @@ Status Job::runBatches(size_t schedule) {
 
 Result<moe::CompiledLayer> Job::compile(const std::string &schedule) {
   target.compile.schedule.force = schedule;
+  target.compile.images = layer.survey ? &layer.survey->images : nullptr;
   Task task(console, "compiling");
   // One rank on each host compiles, and the others find it in the cache.
   if (ranks.localRank > 0)
@@ -183,6 +185,7 @@ Result<moe::CompiledLayer> Job::compile(const std::string &schedule) {
     MOE_TRY(ranks.meet("compiling"));
   report.compileSeconds += time.count();
   report.isCached &= compiled.isCached;
+  report.isRepeated &= compiled.isRepeated;
 
   const moert::Manifest &manifest = compiled.module.manifest;
   if (report.runs.empty() && ranks.leads())
@@ -289,12 +292,15 @@ Status Job::run() {
     noteInputs(model, options);
   }
 
+  report.layer = model.decoderLayer;
   report.dtype = model.inputs[0].type;
   report.emulated = options.target.emulate;
   report.explains = options.explain;
   MOE_TRY(options.usesReference ? runReferenceOnly() : runCompiled());
   MOE_TRY(ranks.meet("finishing"));
-  if (ranks.leads()) {
+  if (ranks.leads() && layer.survey) {
+    layer.survey->add(std::move(report));
+  } else if (ranks.leads()) {
     if (options.json)
       printJson(llvm::outs(), report);
     else if (report.loads)

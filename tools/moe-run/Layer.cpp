@@ -20,7 +20,7 @@ static Result<driver::ModelSource> getSource(const Options &o) {
                   "folder");
     return driver::CheckpointFiles{o.model, o.import, o.runs()};
   }
-  if (o.import.layer)
+  if (o.import.layer || o.allLayers)
     return fail("--layer is for checkpoints; ", o.model, " is one layer");
   if (o.import.families)
     return fail("--families is for checkpoints; ", o.model,

@@ -8,6 +8,8 @@
 
 namespace moerun {
 
+class Survey;
+
 /// What the driver makes of the options and their files. Ranks that are threads
 /// share one.
 struct Layer {
@@ -28,6 +30,8 @@ struct Layer {
   makeRequest(llvm::ArrayRef<int64_t> counts) const;
 
   const Options &options;
+  /// What takes its report if it is one of many; else null.
+  Survey *survey = nullptr;
   Model model;
   /// All have the same number of slots.
   std::vector<moert::Placement> placements;

@@ -4,7 +4,9 @@
 
 #include "Combinations.h"
 #include "Flags.h"
+#include "HubCache.h"
 #include "MoeDialect/Execution/Secret.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Config/llvm-config.h"
 
 using namespace moerun;
@@ -169,10 +171,13 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   MOE_TRY(checkValues(flags));
 
   Options o;
-  o.model = flags.model;
-  o.weights = flags.weights;
-  if (flags.layer.getNumOccurrences())
-    o.import.layer = flags.layer;
+  MOE_ASSIGN(o.model, resolveModel(flags.model));
+  MOE_ASSIGN(o.weights, resolveModel(flags.weights));
+  o.allLayers = flags.layer == "all";
+  if (flags.layer.getNumOccurrences() && !o.allLayers &&
+      !llvm::to_integer(flags.layer, o.import.layer.emplace(), 10))
+    return fail("expected --layer to be a number or all, got '",
+                flags.layer.getValue(), "'");
   if (flags.families.getNumOccurrences())
     o.import.families = flags.families;
   if (flags.dtype.getNumOccurrences())

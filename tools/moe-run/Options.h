@@ -37,6 +37,8 @@ struct Options {
   std::string model;
   std::string weights;
   mlir::moe::ImportOptions import;
+  /// Whether every MoE layer runs in turn.
+  bool allLayers = false;
   uint64_t seed = 0;
   bool expertsOnly = false;
 

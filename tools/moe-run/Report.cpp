@@ -78,10 +78,33 @@ static json::Object describeRun(const Run &run) {
   return object;
 }
 
-void moerun::printJson(llvm::raw_ostream &os, const Report &report) {
+/// The first, with the most memory and the total time of all.
+static Report summarise(llvm::ArrayRef<Report> reports) {
+  Report all = reports[0];
+  for (const Report &report : reports.drop_front()) {
+    all.weightBytes = std::max(all.weightBytes, report.weightBytes);
+    all.usedWeightBytes = std::max(all.usedWeightBytes, report.usedWeightBytes);
+    all.workspaceBytes = std::max(all.workspaceBytes, report.workspaceBytes);
+    all.symmetricBytes = std::max(all.symmetricBytes, report.symmetricBytes);
+    all.compileSeconds += report.compileSeconds;
+    all.isCached &= report.isCached;
+  }
+  return all;
+}
+
+static int64_t countShapes(llvm::ArrayRef<Report> reports) {
+  return llvm::count_if(reports, [](auto &own) { return !own.isRepeated; });
+}
+
+void moerun::printJson(llvm::raw_ostream &os, llvm::ArrayRef<Report> reports) {
   json::Array runs;
-  for (const Run &run : report.runs)
-    runs.push_back(describeRun(run));
+  for (const Report &own : reports)
+    for (const Run &run : own.runs) {
+      json::Object object = describeRun(run);
+      object["layer"] = own.layer;
+      runs.push_back(std::move(object));
+    }
+  const Report report = summarise(reports);
   json::Object root{{"version", 1},
                     {"device", report.device},
                     {"target", report.target},
@@ -92,6 +115,8 @@ void moerun::printJson(llvm::raw_ostream &os, const Report &report) {
                     {"compile_seconds", report.compileSeconds},
                     {"cached", report.isCached},
                     {"runs", std::move(runs)}};
+  if (reports.size() > 1)
+    root["shapes"] = countShapes(reports);
   if (report.usedWeightBytes)
     root["used_weight_bytes"] = *report.usedWeightBytes;
   if (report.loads)
@@ -176,4 +201,31 @@ void moerun::printRun(llvm::raw_ostream &os, const Run &run, bool explain) {
       os << formatv(" ({0}: {1})", launch.unit, launch.schedule);
     os << '\n';
   }
+}
+
+void moerun::printTable(llvm::raw_ostream &os, llvm::ArrayRef<Report> reports) {
+  printHeading(os, summarise(reports));
+  const Run &first = reports[0].runs[0];
+  os << "layer   tokens  output RMS"
+     << (first.check ? "     error   check" : "")
+     << (first.bench ? "     time us    floor us" : "") << '\n';
+  for (const Report &report : reports)
+    for (const Run &run : report.runs) {
+      os << formatv("{0,5} {1,8} {2,11}", *report.layer, run.numTokens,
+                    run.outputRms ? formatv("{0:f4}", *run.outputRms).str()
+                                  : "-");
+      if (run.check)
+        os << formatv(" {0,9:e2} {1,7}", run.check->errors.total,
+                      run.check->passed() ? "passed" : "FAILED");
+      if (run.bench)
+        os << formatv(" {0,11:f1} {1,11:f1}", run.bench->median,
+                      run.bench->floor);
+      for (const std::string &given : {run.forcedSchedule, run.placement})
+        os << (given.empty() ? "" : "  ") << given;
+      os << '\n';
+    }
+  os << reports.size() << (reports.size() == 1 ? " layer" : " layers");
+  if (int64_t count = countShapes(reports))
+    os << ", of " << count << (count == 1 ? " shape" : " shapes");
+  os << '\n';
 }

@@ -27,6 +27,8 @@ struct Run {
 };
 
 struct Report {
+  /// The decoder layer, if the model has such.
+  std::optional<int64_t> layer;
   std::string device;
   std::string target;
   bool emulated = false;
@@ -44,10 +46,14 @@ struct Report {
   /// Over all schedules.
   double compileSeconds = 0;
   bool isCached = true;
+  /// Whether an earlier layer had the same code.
+  bool isRepeated = true;
   std::vector<Run> runs;
 };
 
-void printJson(llvm::raw_ostream &os, const Report &report);
+/// Of one layer, or of several.
+void printJson(llvm::raw_ostream &os, llvm::ArrayRef<Report> reports);
+void printTable(llvm::raw_ostream &os, llvm::ArrayRef<Report> reports);
 
 /// The text form comes in pieces, so that each run shows as it ends.
 void printHeading(llvm::raw_ostream &os, const Report &report);

@@ -6,6 +6,7 @@
 #include "MoeRuntime/Narrowing.h"
 #include "Runtime/Host/Shape.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
 
 using namespace moerun;
 using moert::DType;
@@ -66,6 +67,14 @@ Status TokenOrder::add(const std::string &path, const Kind &kind,
 
 static Status readFurtherInput(const std::string &path, const Kind &kind,
                                IdRange range, TokenOrder &order, Batch &batch) {
+  // As in transformers, a router without a state adds none.
+  if (auto contents = moert::listTensorFile(path);
+      kind.name == mlir::moe::kRouterStates &&
+      !(contents.ok() && llvm::is_contained(contents->names, kind.name))) {
+    note(path + " has no " + kind.name + ", so the router's state is zero");
+    batch.tensors.push_back(Batch::makeZeros(batch.leading, kind).tensors[0]);
+    return {};
+  }
   // A .npy file would give its one array for every name.
   MOE_TRY(moert::listTensorFile(path));
   MOE_ASSIGN(HostTensor stored,
@@ -88,8 +97,18 @@ static Status readFurtherInput(const std::string &path, const Kind &kind,
   return adopt(path, std::move(stored), kind, batch);
 }
 
+std::string moerun::locateInputs(const std::string &folder, int64_t layer) {
+  return folder + "/inputs-" + std::to_string(layer) + ".safetensors";
+}
+
+static std::string findInputs(const Options &options, const Model &model) {
+  return model.decoderLayer && llvm::sys::fs::is_directory(options.input)
+             ? locateInputs(options.input, *model.decoderLayer)
+             : options.input;
+}
+
 Result<Batch> moerun::readBatch(const Options &options, const Model &model) {
-  const std::string &path = options.input;
+  const std::string path = findInputs(options, model);
   const Kind &tokens = model.inputs[0];
   MOE_ASSIGN(HostTensor stored, moert::readTensorFile(path, tokens.name));
   if (stored.shape.size() != 2 && stored.shape.size() != 3)
@@ -128,8 +147,9 @@ static void noteUnusedTensors(const Model &model, const Options &options,
     return;
   std::vector<std::string> &unused = contents->names;
   for (auto [index, input] : llvm::enumerate(model.inputs))
-    if (moert::isSameFile(path, index < model.numOwnInputs ? options.input
-                                                           : options.routing))
+    if (moert::isSameFile(path, index < model.numOwnInputs
+                                    ? findInputs(options, model)
+                                    : options.routing))
       llvm::erase(unused, input.name);
   // A file of results is meant to serve for --routing.
   if (path == options.routing)
@@ -152,7 +172,7 @@ void moerun::noteInputs(const Model &model, const Options &options) {
            "; give --input to record real ones");
     return;
   }
-  noteUnusedTensors(model, options, options.input);
+  noteUnusedTensors(model, options, findInputs(options, model));
   if (!options.routing.empty() && options.routing != options.input)
     noteUnusedTensors(model, options, options.routing);
 }

@@ -7,6 +7,9 @@
 
 namespace moerun {
 
+/// The file of a layer's inputs in a folder of them.
+std::string locateInputs(const std::string &folder, int64_t layer);
+
 /// Reads `--input` and `--routing`, in the model's types.
 Result<Batch> readBatch(const Options &options, const Model &model);
 

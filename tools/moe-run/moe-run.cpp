@@ -5,6 +5,7 @@
 #include "Emit.h"
 #include "Job.h"
 #include "Loads.h"
+#include "Survey.h"
 #include "mlir/IR/Diagnostics.h"
 
 #include <csignal>
@@ -24,8 +25,9 @@ using namespace moerun;
   std::_Exit(1);
 }
 
-static Status withLayer(const Options &options,
-                        function_ref<Status(Layer &)> body) {
+/// Calls `body` for the layer, or for each in turn if this process `runsThem`.
+static Status withLayers(const Options &options, bool runsThem,
+                         function_ref<Status(Layer &)> body) {
   if (options.membership.rank == 0)
     MOE_TRY(checkDestinations(options));
   std::unique_ptr<MLIRContext> context = moe::createContext();
@@ -44,7 +46,8 @@ static Status withLayer(const Options &options,
 
   Layer layer(options);
   MOE_TRY(layer.load(*context, sources));
-  return body(layer);
+  return options.allLayers && runsThem ? Survey().run(layer, sources, body)
+                                       : body(layer);
 }
 
 /// Joins first, so that the others hear of anything that goes wrong here.
@@ -54,8 +57,12 @@ static Status runLaunchedRank(const Options &options) {
     stopRank(options, joined.error());
   moert::Group &group = **joined;
   group.onStop([&](const moert::Error &cause) { stopRank(options, cause); });
-  Status status =
-      withLayer(options, [&](Layer &layer) { return runJob(layer, &group); });
+  Status status = withLayers(options, /*runsThem=*/true, [&](Layer &layer) {
+    return runJob(layer, &group);
+  });
+  // Only the rank that leads knows whether the checks of all layers passed.
+  if (status.ok() && options.allLayers)
+    status = group.agree("writing the table", status);
   if (!status.ok())
     stopRank(options, group.abort(status.error()));
   return {};
@@ -90,7 +97,9 @@ static Status runTool(int argc, char **argv) {
            options.membership.origin);
     return {};
   }
-  return withLayer(options, [&](Layer &layer) {
+  const bool startsProcesses = options.sharding.ranks > 1 && !options.solo &&
+                               options.runs() && runsOnGpu(options.target);
+  return withLayers(options, !startsProcesses, [&](Layer &layer) {
     if (mode == Mode::Balance)
       return balance(layer);
     if (!options.runs())

@@ -12,6 +12,8 @@
 #include "MoeRuntime/ModuleImage.h"
 #include "mlir/IR/BuiltinOps.h"
 
+#include <map>
+
 namespace mlir::moe {
 
 struct CompileOptions {
@@ -26,6 +28,9 @@ struct CompileOptions {
   std::string instructions;
   /// Where compiled layers are kept; empty for nowhere.
   std::string cacheFolder;
+  /// The same in memory, by shape and schedule, for layers that are compiled
+  /// in turn with otherwise the same options.
+  std::map<std::string, moert::ModuleImage> *images = nullptr;
 };
 
 /// `MOE_CACHE_DIR`, or a folder in the user's cache.
@@ -51,6 +56,8 @@ moert::Result<std::string> extractPtx(ModuleOp lowered);
 
 struct CompileOutcome {
   bool isCached = false;
+  /// Whether it was among the options' `images`.
+  bool isRepeated = false;
   /// Why the layer could not be added to the cache; empty if nothing failed.
   std::string cacheProblem;
   /// Why `ptxas` has left kernels to the driver.

@@ -84,6 +84,7 @@ struct Model {
   /// Only a layer that was imported from a configuration has these.
   std::optional<int64_t> decoderLayer;
   moert::Formula formula;
+  std::vector<int64_t> moeLayers;
 };
 
 /// `sources` keeps the text of an `IrFile`, for diagnostics.

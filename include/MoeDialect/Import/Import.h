@@ -14,6 +14,9 @@
 
 namespace mlir::moe {
 
+/// The input of a router that takes the state of the layer before.
+constexpr const char *kRouterStates = "router_states";
+
 struct ImportOptions {
   /// The decoder layer, counted from 0. Default: the first MoE layer.
   std::optional<int64_t> layer;
@@ -40,6 +43,8 @@ struct ImportedLayer {
   int64_t layer;
   std::string modelType;
   moert::Formula formula{};
+  /// All that have experts. MTP layers count if the checkpoint has them.
+  std::vector<int64_t> moeLayers{};
 };
 
 /// Builds one MoE layer as `func.func @layer`, and checks it against the

@@ -45,9 +45,11 @@ def Moe_WeightOp : Moe_Op<"weight",
     `from` names the checkpoint's tensor and defaults to the weight's own
     name. With `{e}` in it, each expert has a tensor of its own. With
     `part p of n` the tensor stacks `n` matrices by rows, and this is the
-    `p`-th, counted from 0; if `interleaved`, their rows alternate. A
-    `transposed` tensor holds its matrices as `[in, out]`. Dimensions of size 1
-    may be added or left out in the checkpoint.
+    `p`-th, counted from 0; if `interleaved`, their rows alternate. With
+    `span s` the weight is `s` such parts. A `transposed` tensor holds its
+    matrices as `[in, out]`. Dimensions of size 1 may be added or left out in
+    the checkpoint, and the first two may be joined or split. With `spare n` a
+    stack has `n` further matrices, which are not read.
 
     A `quantized` matrix stays in the given `#moe.quant`, and its element type
     is the least precision that it is multiplied in. Floats in the checkpoint
@@ -87,9 +89,12 @@ def Moe_WeightOp : Moe_Op<"weight",
                        OptionalAttr<Moe_QuantAttr>:$format,
                        OptionalAttr<Moe_ScalingAttr>:$inputs,
                        OptionalAttr<TypedArrayAttrBase<Moe_ViewAttr, "views">>:$views,
-                       UnitAttr:$repacked, UnitAttr:$compact);
+                       UnitAttr:$repacked, UnitAttr:$compact,
+                       OptionalAttr<I64Attr>:$span,
+                       OptionalAttr<I64Attr>:$spare);
   let assemblyFormat = [{
     $sym_name `:` $type (`from` $source^)? (`part` $part^ `of` $parts)?
+    (`span` $span^)? (`spare` $spare^)?
     (`interleaved` $interleaved^)? (`transposed` $transposed^)?
     (`quantized` $format^)? (`inputs` $inputs^)?
     (`placed` $placed^)? (`state` $state^)?
@@ -216,8 +221,8 @@ def Moe_DispatchOp : Moe_Op<"dispatch", [Pure]> {
     `rows[plan.row(t, j)] = tokens[t]`, in the group of expert `ids[t, j]`
 
     A choice whose id is not one of the groups gets no row. If the ids are a
-    `moe.route`'s, each of its experts must have a group. The order of rows
-    within a group is unspecified, and no result depends on it.
+    `moe.route`'s, each of its experts must have a group, unless `below` leaves
+    it out. The order of rows within a group is unspecified, and no result depends on it.
 
     With `own`, the groups are this rank's experts: those from
     `ep position * groups` on. Ids that are not `below` a limit get no row
@@ -364,6 +369,32 @@ def Moe_MeanSquareOp : Moe_Op<"mean_square", [Pure]> {
   let arguments = (ins Moe_Tokens:$input);
   let results = (outs Moe_F32Tokens:$result);
   let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def Moe_WeightSumOp : Moe_Op<"weight_sum", [Pure]> {
+  let summary = "Add up the weights that a token gives to some experts";
+  let description = [{
+    `result[t, 0] = sum of weights[t, j] over the j with ids[t, j] >= first`
+
+    The token times this is the output of identity experts, which come after
+    those that have weights. From 0 on, it is the divisor that normalises.
+
+    ```mlir
+    func.func @rest(%ids: tensor<?x2xi32>, %w: tensor<?x2xf32>) {
+      %sum = moe.weight_sum %w by %ids from 8
+          : tensor<?x2xf32>, tensor<?x2xi32> -> tensor<?x1xf32>
+      return
+    }
+    ```
+  }];
+  let arguments = (ins Moe_F32Tokens:$weights, Moe_Ids:$ids,
+      ConfinedAttr<I64Attr, [IntNonNegative, IntMaxValue<2147483647>]>:$first);
+  let results = (outs Moe_F32Tokens:$result);
+  let assemblyFormat = [{
+    $weights `by` $ids `from` $first attr-dict
+    `:` type($weights) `,` type($ids) `->` type($result)
+  }];
   let hasVerifier = 1;
 }
 

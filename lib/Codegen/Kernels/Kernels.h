@@ -176,6 +176,7 @@ void emitKernels(HostFunction &host, MapOp op);
 void emitKernels(HostFunction &host, MeanSquareOp op);
 void emitKernels(HostFunction &host, LookupOp op);
 void emitKernels(HostFunction &host, PlaceOp op);
+void emitKernels(HostFunction &host, WeightSumOp op);
 void emitKernels(HostFunction &host, AlwaysOp op);
 void emitKernels(HostFunction &host, AllReduceOp op);
 void emitKernels(HostFunction &host, SplitOp op);

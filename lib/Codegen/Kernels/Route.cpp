@@ -200,6 +200,19 @@ void moe::emitKernels(HostFunction &host, RouteOp op) {
                         [&](Val token) { Router(host, op, token).emit(); });
 }
 
+void moe::emitKernels(HostFunction &host, WeightSumOp op) {
+  TileBuilder &b = host.builder();
+  int64_t length = padToWarp(getWidth(op.getIds().getType()));
+  b.kernel("weight_sum", host.numTokensOf(op), 1, [&](Val token) {
+    auto load = [&](Value from) {
+      return b.load(host.bufferOf(from), {token, b.i32(0)}, length);
+    };
+    Val terms = select(load(op.getIds()) >= op.getFirstAttr().getInt(),
+                       load(op.getWeights()), b.f32(0));
+    b.store(b.reduce(Kind::ADD, terms), host.bufferOf(op), {token, b.i32(0)});
+  });
+}
+
 void moe::emitKernels(HostFunction &host, AlwaysOp op) {
   TileBuilder &b = host.builder();
   int64_t topK = getWidth(op.getIds().getType());

@@ -123,15 +123,24 @@ LogicalResult WeightOp::verify() {
   if ((getShard() && failed(verifyShard(*this, getShardAttr()))) ||
       failed(verifyFormat(*this, getFormatAttr())))
     return failure();
-  if (!getPart() && !getParts())
+  if (getSpare() && (type.getRank() != 3 || getSourceName().contains("{e}") ||
+                     !inRange(getSpareAttr().getInt())))
+    return emitOpError("expected from 1 to ")
+           << kMaxWidth << " spare matrices, and only in a stack";
+  if (!getPart() && !getParts() && !getSpan())
     return success();
-  if (type.getRank() == 1)
-    return emitOpError("expected a part only of a matrix, got ") << type;
-  constexpr uint64_t kMaxParts = 64;
-  uint64_t parts = getParts().value_or(0);
-  if (getPart().value_or(parts) >= parts || parts > kMaxParts)
+  const uint64_t most = getInterleaved() ? 64 : 2 * kMaxExperts;
+  const uint64_t parts = getParts().value_or(0);
+  const uint64_t part = getPart().value_or(parts);
+  if (part >= parts || parts > most)
     return emitOpError("expected part p of n with p below n, and n at most ")
-           << kMaxParts;
+           << most;
+  const uint64_t span = getSpan().value_or(1);
+  if (span < 1 || span > parts - part ||
+      getWholeShape()[type.getRank() == 3] % span != 0 ||
+      (getSpan() && getInterleaved()))
+    return emitOpError("expected a span of parts that exist, that divides the "
+                       "rows, and that is not interleaved");
   return success();
 }
 
@@ -331,7 +340,8 @@ LogicalResult DispatchOp::verify() {
                       (getOwn() ? getMesh(*this).getEp() : 1);
   if (auto route = getIds().getDefiningOp<RouteOp>())
     if (int64_t numExperts = getWidth(route.getLogits().getType());
-        numExperts > numGroups)
+        std::min<int64_t>(numExperts, getLimit().value_or(numExperts)) >
+        numGroups)
       return emitOpError("expected a group for each of the router's ")
              << numExperts << " experts, got " << numGroups;
   return verifyCopy(*this, getTokens().getType(), getRows().getType());
@@ -467,5 +477,13 @@ LogicalResult SpreadOp::verify() {
 LogicalResult MeanSquareOp::verify() {
   if (getWidth(getType()) != 1)
     return emitOpError("expected a result of width 1");
+  return success();
+}
+
+LogicalResult WeightSumOp::verify() {
+  if (getWidth(getType()) != 1 ||
+      getWidth(getIds().getType()) != getWidth(getWeights().getType()))
+    return emitOpError(
+        "expected a weight for each id, and a result of width 1");
   return success();
 }

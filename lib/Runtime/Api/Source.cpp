@@ -29,7 +29,8 @@ public:
     auto found = tensors.find(name);
     if (found == tensors.end())
       return fail("the given tensors have no '", name, "'");
-    return checkShape("the given tensors", name, shape, found->second.shape);
+    return checkWeightShape("the given tensors", name, shape,
+                            found->second.shape);
   }
 
   Status readRuns(const std::string &name, const Shape &shape, const Runs &runs,

@@ -140,8 +140,8 @@ Checkpoint::Shards::find(const std::string &name) {
 Result<Checkpoint::Shards::Location>
 Checkpoint::Shards::find(const std::string &name, const Shape &shape) {
   MOE_ASSIGN(Location location, find(name));
-  MOE_TRY(
-      checkShape(location.file->getPath(), name, shape, location.entry->shape));
+  MOE_TRY(checkWeightShape(location.file->getPath(), name, shape,
+                           location.entry->shape));
   return location;
 }
 

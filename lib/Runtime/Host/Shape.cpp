@@ -56,6 +56,22 @@ static Shape squeeze(Shape shape) {
   return shape;
 }
 
+/// Whether `joined` is `split` with its first two dimensions as one.
+static bool isJoined(Shape split, const Shape &joined) {
+  if (split.size() < 2 || __builtin_mul_overflow(split[0], split[1], &split[1]))
+    return false;
+  split[0] = 1;
+  return squeeze(split) == squeeze(joined);
+}
+
+Status moert::checkWeightShape(const std::string &path, const std::string &name,
+                               const Shape &expected, const Shape &found) {
+  if ((expected.size() == 3 && isJoined(expected, found)) ||
+      (found.size() > expected.size() && isJoined(found, expected)))
+    return {};
+  return checkShape(path, name, expected, found);
+}
+
 Status moert::checkShape(const std::string &path, const std::string &name,
                          const Shape &expected, const Shape &found) {
   if (squeeze(expected) == squeeze(found))

@@ -30,6 +30,10 @@ Status checkShape(const std::string &path, const std::string &name,
 Status checkRange(const std::string &name, const Shape &shape, int64_t first,
                   int64_t count);
 
+/// The same, but a stack may have its matrices' rows joined, or the reverse.
+Status checkWeightShape(const std::string &path, const std::string &name,
+                        const Shape &expected, const Shape &found);
+
 } // namespace moert
 
 #endif // MOERUNTIME_HOST_SHAPE_H

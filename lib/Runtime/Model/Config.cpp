@@ -79,6 +79,22 @@ Result<Config> Config::create(const std::string &path, Json values) {
   return config;
 }
 
+/// A dot leads into an object or a list. Null if there is no such key.
+static const Json *findKey(const Json &values, const std::string &name) {
+  const Json *found = &values;
+  for (size_t at = 0; found && at <= name.size();) {
+    const size_t end = std::min(name.find('.', at), name.size());
+    const std::string step = name.substr(at, end - at);
+    if (size_t index = std::strtoull(step.c_str(), nullptr, 10);
+        found->is_array() && step == std::to_string(index))
+      found = index < found->size() ? &(*found)[index] : nullptr;
+    else
+      found = found->contains(step) ? &(*found)[step] : nullptr;
+    at = end + 1;
+  }
+  return found;
+}
+
 /// `value`, or its entry for `layer` if it is a list that has one.
 static const Json &getForLayer(const Json *value, size_t layer) {
   return value->is_array() && layer < value->size() ? (*value)[layer] : *value;
@@ -87,7 +103,7 @@ static const Json &getForLayer(const Json *value, size_t layer) {
 Status Config::check(const Pin &pin) const {
   if (!has(pin.name))
     return {};
-  const Json &value = getForLayer(&(*values)[pin.name], layer);
+  const Json &value = getForLayer(findKey(*values, pin.name), layer);
   std::string allowed;
   for (const std::string &text : pin.values) {
     if (value == Json::parse(text))
@@ -104,8 +120,8 @@ bool Config::hasAny(const std::vector<std::string> &names) const {
 }
 
 bool Config::has(const std::string &name) const {
-  auto found = values->find(name);
-  return found != values->end() && !found->is_null();
+  const Json *found = findKey(*values, name);
+  return found && !found->is_null();
 }
 
 std::string Config::quote(const std::vector<std::string> &names) const {
@@ -119,10 +135,13 @@ template <typename T>
 Result<T> Config::get(const Key<T> &key) const {
   const Json *value = nullptr;
   for (const std::string &name : key.names) {
-    auto found = values->find(name);
-    if (found == values->end())
+    const Json *found = findKey(*values, name);
+    // An object may give a setting by its name, as DBRX's activation does.
+    if (found && found->contains("name"))
+      found = &(*found)["name"];
+    if (!found)
       continue;
-    const Json &own = key.isPerLayer ? getForLayer(&*found, layer) : *found;
+    const Json &own = key.isPerLayer ? getForLayer(found, layer) : *found;
     if (!value || value->is_null())
       value = &own;
     else if (!own.is_null() && own != *value)

@@ -73,6 +73,7 @@ public:
   }
 
   void read(const std::string &field, std::vector<MlpNames> &into);
+  void read(const std::string &field, std::vector<TensorName> &into);
 
   /// Refuses any field that has not been asked for.
   void finish() {
@@ -160,6 +161,7 @@ void Fields::read(const std::string &field, std::vector<MlpNames> &into) {
     layout.read("names", pattern);
     MlpNames &names = into.emplace_back(layout.expand(pattern));
     layout.read("transposed", names.isTransposed);
+    layout.read("down_transposed", names.isDownTransposed);
     layout.read("interleaved", names.isInterleaved);
     layout.finish();
     if (names.gate.empty() != into[0].gate.empty())
@@ -167,6 +169,34 @@ void Fields::read(const std::string &field, std::vector<MlpNames> &into) {
     if (names.isInterleaved && names.gate != names.up)
       layout.refuse("only a gate that is one tensor with the up projection "
                     "can be interleaved");
+  }
+}
+
+void Fields::read(const std::string &field, std::vector<TensorName> &into) {
+  constexpr int64_t kMostParts = 64;
+  const Json &value = find(field);
+  if (value.is_null())
+    return;
+  into.clear();
+  for (const Json &given : value.is_array() ? value : Json::array({value})) {
+    if (!given.is_object() && !given.is_string())
+      refuse("expected '", field, "' to be a string, found ",
+             describeJson(given));
+    const Json entry = given.is_object() ? given : Json{{"name", given}};
+    Fields form(entry, name + "." + field, status);
+    TensorName &tensor = into.emplace_back();
+    form.read("name", tensor.name);
+    if (field == "router")
+      form.read("transposed", tensor.isTransposed);
+    else
+      form.read("first_of", tensor.numParts);
+    form.finish();
+    if (tensor.name.empty() || tensor.numParts < 1 ||
+        tensor.numParts > kMostParts)
+      form.refuse("expected a 'name', and any 'first_of' from 1 to ",
+                  kMostParts);
+    if (tensor.name.find("{e}") != std::string::npos)
+      refuse("only 'experts' can hold {e}, but '", field, "' does");
   }
 }
 
@@ -198,6 +228,8 @@ static void readRouting(KeyReader &key, RoutingRules &rules) {
   key("scoring", rules.scoring);
   key("top_k", rules.topK);
   key("normalize", rules.normalize);
+  key.fields.read("normalizes_softmax", rules.normalizesSoftmax);
+  key("norm_order", rules.normOrder);
   key("floor", rules.floor);
   key("jitter", rules.jitter);
   key("scale", rules.scale);
@@ -206,6 +238,11 @@ static void readRouting(KeyReader &key, RoutingRules &rules) {
   key("kept_groups", rules.numKeptGroups);
   key.fields.read("ranks_groups_by_two", rules.ranksGroupsByTwo);
   key.fields.read("weighs_input", rules.weighsInput);
+  key("has_correction", rules.hasCorrection);
+  key("has_router_bias", rules.hasBias);
+  key("identity_experts", rules.numIdentities);
+  key("skipping_experts", rules.numSkips);
+  key("router_width", rules.mlpWidth);
 }
 
 static void readExperts(KeyReader &key, Family &family) {
@@ -219,7 +256,13 @@ static void readExperts(KeyReader &key, Family &family) {
   if (!(std::abs(rules.upOffset) <= FLT_MAX))
     fields.refuse("expected 'up_offset' to be finite in f32");
   fields.read("expert_biases", rules.haveBiases);
+  key("soft_limit", rules.softLimit);
+  key("up_soft_limit", rules.upSoftLimit);
   key("latent_width", rules.latentWidth);
+  key("has_latent_norm", rules.hasLatentNorm);
+  key("shared_expert_width", family.shared.unitWidth);
+  key("shared_combination", family.shared.combination);
+  fields.read("scores_shared", family.shared.areScored);
   key("shared_experts", family.shared.count);
   key("shared_width", family.shared.width);
   key("shared_limit", family.shared.limit);
@@ -257,9 +300,16 @@ static void readTensors(Fields fields, TensorNames &names) {
   fields.read("multimodal", names.isMultimodal);
   read("blocks", names.blocks, /*isNeeded=*/true);
   read("owned", names.owned, /*isNeeded=*/true);
-  read("router", names.router, /*isNeeded=*/true);
+  fields.read("router", names.router);
+  if (names.router.empty())
+    fields.refuse("expected 'router' to hold a name");
+  read("router_input", names.routerInput);
+  read("router_state_scale", names.routerStateScale);
+  read("router_mlp_norm", names.routerMlpNorm);
+  read("router_layers", names.routerLayers);
+  read("global_scale", names.globalScale);
   read("router_bias", names.routerBias);
-  read("correction", names.correction);
+  fields.read("correction", names.correction);
   read("expert_scale", names.expertScale);
   read("hash_table", names.hashTable);
   fields.read("experts", names.experts);
@@ -271,7 +321,10 @@ static void readTensors(Fields fields, TensorNames &names) {
       fields.refuse("only 'experts' can hold {e}, but 'shared' does");
   read("shared_gate", names.sharedGate);
   read("to_latent", names.toLatent);
+  read("latent_norm", names.latentNorm);
   read("from_latent", names.fromLatent);
+  read("output_bias", names.outputBias);
+  read("output_norm", names.outputNorm);
   read("router_norm", names.routerNorm);
   read("expert_norm", names.expertNorm);
   fields.finish();

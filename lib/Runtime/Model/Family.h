@@ -23,6 +23,16 @@ struct MlpNames {
   std::string up, down;
   bool isTransposed = false;
   bool isInterleaved = false;
+  /// Whether the down projection is `[in, out]`, whatever the others are.
+  bool isDownTransposed = false;
+};
+
+/// A tensor that may hold its matrix as `[in, out]`, or that has further parts
+/// after it.
+struct TensorName {
+  std::string name;
+  bool isTransposed = false;
+  int64_t numParts = 1;
 };
 
 /// Layer L is an MoE layer if it passes all of these.
@@ -58,6 +68,10 @@ struct RoutingRules {
   Key<std::string> scoring{{}, "softmax"};
   Key<int64_t> topK{{"num_experts_per_tok"}};
   Key<bool> normalize{{}, true};
+  /// Whether a softmax is normalised, whatever `normalize` says.
+  bool normalizesSoftmax = false;
+  /// Of the norm that normalises: 1, or 0 for none.
+  Key<double> normOrder{{}, 1.0};
   /// Of the sum that normalises; 0 for none.
   Key<double> floor{{}, 0.0};
   /// Half of the margin of `sparsemixer`.
@@ -72,6 +86,14 @@ struct RoutingRules {
   bool ranksGroupsByTwo = true;
   /// Whether a weight multiplies its expert's input, and not its output.
   bool weighsInput = false;
+  /// Whether the biases that the family names are there.
+  Key<bool> hasCorrection{{}, true};
+  Key<bool> hasBias{{}, true};
+  /// The choices after the experts, which give the token itself, or nothing.
+  Key<int64_t> numIdentities{{}, 0};
+  Key<int64_t> numSkips{{}, 0};
+  /// The width of a router that is an MLP; 0 for one matrix.
+  Key<int64_t> mlpWidth{{}, 0};
 };
 
 /// The hidden value is `act(min(gate, limit)) * (clamp(up, limit) + upOffset)`,
@@ -83,19 +105,30 @@ struct ExpertRules {
   bool limitsActivation = false;
   bool isZeroNoLimit = false;
   double upOffset = 0;
+  /// For `situ`: x becomes `limit * tanh(x / limit)`, unless that is 0.
+  Key<double> softLimit{{}, 1.0};
+  Key<double> upSoftLimit{{}, 0.0};
   bool haveBiases = false;
   /// The width that they work in, between two projections; 0 for none.
   Key<int64_t> latentWidth{{}, 0};
+  Key<bool> hasLatentNorm{{}, true};
 };
 
 struct SharedRules {
-  /// Its width is `width`, plus `count` times that of a routed expert.
+  /// Its width is `width`, plus `count` times `unitWidth` or, if that is 0, the
+  /// width of a routed expert.
   Key<int64_t> count{{}, 0};
+  Key<int64_t> unitWidth{{}, 0};
   Key<int64_t> width{{}, 0};
   /// 0 for none. Without a value it has the limit of the routed experts.
   Key<double> limit;
   /// Also for the latent projections.
   Key<bool> hasBiases{{}, false};
+  /// `sum`, or `average` for half of that.
+  Key<std::string> combination{{}, "sum"};
+  /// Whether they are `count` experts, with the router's last rows, whose
+  /// scores are normalised together with those of a token's choices.
+  bool areScored = false;
 };
 
 /// A tensor's full name is a layer prefix, the layer's number and a dot, a
@@ -107,8 +140,14 @@ struct TensorNames {
   Names blocks{"mlp."};
   /// Within the block, a tensor with one of these prefixes must be used.
   Names owned{""};
-  Names router{"gate.weight"};
-  Names routerBias, correction, expertScale, hashTable;
+  std::vector<TensorName> router{{"gate.weight"}};
+  std::vector<TensorName> correction;
+  Names routerBias, expertScale, globalScale, hashTable;
+  /// Before the `router` of an MLP: a projection, to which the state times its
+  /// scale is added, an RMS norm, and layers with GELU. All have biases.
+  Names routerInput, routerStateScale, routerMlpNorm;
+  /// Not alternatives, but each in turn.
+  Names routerLayers;
   std::vector<MlpNames> experts{
       {"experts.{e}.gate_proj.weight", "experts.{e}.up_proj.weight",
        "experts.{e}.down_proj.weight"},
@@ -116,7 +155,9 @@ struct TensorNames {
   std::vector<MlpNames> shared;
   /// A row whose sigmoid multiplies the shared expert.
   Names sharedGate;
-  Names toLatent, fromLatent;
+  Names toLatent, latentNorm, fromLatent;
+  /// Of the whole result.
+  Names outputBias, outputNorm;
   /// With these the layer starts with an RMS norm. The router sees it times the
   /// first and over the root of the width; the experts, times the second.
   Names routerNorm, expertNorm;

@@ -55,8 +55,7 @@ static void addRouting(Writer &writer, const Settings &s) {
   writer.add(
       "groups", groups,
       {rules.method.names, rules.numKeptGroups.names, rules.numGroups.names});
-  writer.add("correction",
-             s.hashTableRows == 0 && !family.tensors.correction.empty());
+  writer.add("correction", s.hasCorrection, {rules.hasCorrection.names});
 
   writer.part = Part::Weighting;
   writer.add("scoring", nameOf(s.scoring), {rules.scoring.names});
@@ -64,7 +63,10 @@ static void addRouting(Writer &writer, const Settings &s) {
   writer.add("scale", s.scale, {rules.scale.names});
   writer.add("floor", s.floor, {rules.floor.names});
   writer.add("jitter", s.jitter, {rules.jitter.names});
-  writer.add("router_bias", !family.tensors.routerBias.empty());
+  writer.add("router_bias", s.hasRouterBias, {rules.hasBias.names});
+  writer.add("router_width", s.routerWidth, {rules.mlpWidth.names});
+  writer.add("router_state", s.takesState);
+  writer.add("global_scale", !family.tensors.globalScale.empty());
   writer.add("expert_scale", !family.tensors.expertScale.empty());
 }
 
@@ -80,6 +82,8 @@ static void addExperts(Writer &writer, const Settings &s) {
   writer.add("limits_activation",
              rules.limitsActivation && std::isfinite(s.limit));
   writer.add("up_offset", static_cast<float>(rules.upOffset));
+  writer.add("soft_limit", s.softLimit, {rules.softLimit.names});
+  writer.add("up_soft_limit", s.upSoftLimit, {rules.upSoftLimit.names});
   writer.add("expert_biases", rules.haveBiases);
   writer.add("weighs_input", family.routing.weighsInput);
 }
@@ -101,6 +105,15 @@ static void addRest(Writer &writer, const Settings &s) {
   writer.add("dense_biases",
              s.hasDenseBiases && s.sharedWidth + s.latentWidth > 0,
              {family.shared.hasBiases.names});
+  writer.add("scored_shared", s.numScored, {family.shared.count.names});
+  writer.add("averages_shared", s.averagesShared,
+             {family.shared.combination.names});
+  writer.add("identity_experts", s.numIdentities,
+             {family.routing.numIdentities.names});
+  writer.add("latent_norm", s.hasLatentNorm,
+             {family.experts.hasLatentNorm.names});
+  writer.add("output_bias", !family.tensors.outputBias.empty());
+  writer.add("output_norm", !family.tensors.outputNorm.empty());
   writer.add("norms", !family.tensors.routerNorm.empty());
   writer.add("norm_epsilon", s.normEpsilon, {family.normEpsilon.names});
 }

@@ -15,6 +15,7 @@ Spellings<Activation> model::listActivations() {
           {"relu", Activation::Relu},
           {"relu2", Activation::SquaredRelu},
           {"silu", Activation::Silu},
+          {"situ", Activation::Situ},
           {"swish", Activation::Silu}};
 }
 
@@ -89,6 +90,13 @@ static Status readLimits(const Config &config, Settings &settings) {
     MOE_ASSIGN(float limit, readFloat(config, own, 0));
     settings.sharedLimit = limit == 0 ? HUGE_VALF : limit;
   }
+  if (settings.activation != Activation::Situ)
+    return {};
+  MOE_ASSIGN(settings.softLimit,
+             readFloat(config, family.experts.softLimit, 0));
+  settings.softLimit = settings.softLimit == 0 ? 1 : settings.softLimit;
+  MOE_ASSIGN(settings.upSoftLimit,
+             readFloat(config, family.experts.upSoftLimit, 0));
   return {};
 }
 
@@ -100,11 +108,23 @@ static Status checkIsDescribed(const Config &config, const Settings &s) {
       {"shared", s.sharedWidth > 0 && names.shared.empty()},
       {"to_latent", s.latentWidth > 0 && names.toLatent.empty()},
       {"from_latent", s.latentWidth > 0 && names.fromLatent.empty()},
+      {"router_input", s.routerWidth > 0 && names.routerInput.empty()},
       {"hash_table", s.hashTableRows > 0 && names.hashTable.empty()}};
   for (auto [field, isLacking] : lacks)
     if (isLacking)
       return config.fail("the layer needs 'tensors.", field,
                          "', which the description of ", s.modelType, " lacks");
+  if (s.numScored > 0 &&
+      (s.scoring != Scoring::Sigmoid || !s.normalize || s.floor > 0 ||
+       s.hasRouterBias || s.routerWidth > 0 || s.hasDenseBiases ||
+       s.family->routing.weighsInput || !names.expertScale.empty() ||
+       !names.sharedGate.empty() ||
+       std::any_of(names.shared.begin(), names.shared.end(), [](auto &mlp) {
+         return mlp.gate == mlp.up || mlp.isTransposed || mlp.isDownTransposed;
+       })))
+    return config.fail("the description of ", s.modelType,
+                       " has 'scores_shared', which needs plain normalised "
+                       "sigmoid scores, and plain shared projections");
   bool hasOffset = s.family->experts.upOffset != 0;
   if ((names.experts[0].gate.empty() &&
        (hasOffset || std::isfinite(s.limit))) ||
@@ -121,16 +141,33 @@ static Status readSizes(const Config &config, Settings &settings) {
   MOE_ASSIGN(int64_t width, config.get(family.expertWidth, 1, kMaxWidth));
   MOE_ASSIGN(settings.numExperts,
              config.get(family.numExperts, 1, kMaxExperts));
+  settings.expertWidth = width;
+  MOE_ASSIGN(int64_t unit, config.get(family.shared.unitWidth, 0, kMaxWidth));
+  unit = unit ? unit : width;
+  // Each that is scored has ops of its own.
+  constexpr int64_t kMostScored = 16;
+  const bool areScored = family.shared.areScored;
   MOE_ASSIGN(int64_t numShared,
-             config.get(family.shared.count, 0, kMaxWidth / width));
+             config.get(family.shared.count, 0,
+                        areScored ? kMostScored : kMaxWidth / unit));
   MOE_ASSIGN(int64_t sharedWidth,
              config.get(family.shared.width, 0, kMaxWidth));
-  settings.expertWidth = width;
-  settings.sharedWidth = sharedWidth + numShared * width;
+  settings.numScored = areScored ? numShared : 0;
+  settings.sharedWidth =
+      sharedWidth + (settings.numScored ? 1 : numShared) * unit;
+  MOE_ASSIGN(bool averages, lookUp<bool>(config, family.shared.combination,
+                                         {{"sum", false}, {"average", true}}));
+  settings.averagesShared = averages && settings.sharedWidth > 0;
   MOE_ASSIGN(settings.latentWidth,
              config.get(family.experts.latentWidth, 0, kMaxWidth));
+  MOE_ASSIGN(settings.hasLatentNorm, config.get(family.experts.hasLatentNorm));
+  settings.hasLatentNorm &=
+      settings.latentWidth > 0 && !family.tensors.latentNorm.empty();
   MOE_ASSIGN(settings.hasDenseBiases, config.get(family.shared.hasBiases));
-  MOE_ASSIGN(settings.normEpsilon, readFloat(config, family.normEpsilon, 0));
+  // A norm that only some layers of the family have needs no epsilon in others.
+  if (settings.hasLatentNorm || family.tensors.latentNorm.empty()) {
+    MOE_ASSIGN(settings.normEpsilon, readFloat(config, family.normEpsilon, 0));
+  }
   return {};
 }
 
@@ -171,10 +208,34 @@ static Status readGroups(const Config &config, Settings &settings) {
   return {};
 }
 
+static Status readRouter(const Config &config, Settings &settings) {
+  const RoutingRules &rules = settings.family->routing;
+  const TensorNames &names = settings.family->tensors;
+  MOE_ASSIGN(
+      settings.numIdentities,
+      config.get(rules.numIdentities, 0, kMaxExperts - settings.numExperts));
+  // Those that skip would count as identities, so a layer has only one kind.
+  MOE_ASSIGN(settings.numSkips,
+             config.get(rules.numSkips, 0,
+                        settings.numIdentities
+                            ? 0
+                            : kMaxExperts - settings.numExperts));
+  MOE_ASSIGN(settings.routerWidth, config.get(rules.mlpWidth, 0, kMaxWidth));
+  settings.takesState = settings.routerWidth > 0 &&
+                        !names.routerStateScale.empty() &&
+                        settings.layer != settings.moeLayers.front();
+  MOE_ASSIGN(settings.hasCorrection, config.get(rules.hasCorrection));
+  settings.hasCorrection &=
+      !names.correction.empty() && settings.hashTableRows == 0;
+  MOE_ASSIGN(settings.hasRouterBias, config.get(rules.hasBias));
+  settings.hasRouterBias &= !names.routerBias.empty();
+  return {};
+}
+
 static Status readRouting(const Config &config, Settings &settings) {
   const RoutingRules &rules = settings.family->routing;
   MOE_ASSIGN(settings.topK, config.get(rules.topK));
-  if (settings.topK < 1 || settings.topK > settings.numExperts)
+  if (settings.topK < 1 || settings.topK > settings.getNumChoices())
     return config.fail("expected ", config.quote(rules.topK), " (",
                        settings.topK, ") to be between 1 and ",
                        config.quote(settings.family->numExperts), " (",
@@ -185,6 +246,13 @@ static Status readRouting(const Config &config, Settings &settings) {
   if (!rules.scoring.names.empty())
     scorings.pop_back();
   MOE_ASSIGN(settings.scoring, lookUp(config, rules.scoring, scorings));
+  MOE_ASSIGN(double order, config.get(rules.normOrder));
+  if (order != 0 && order != 1)
+    return config.fail("unsupported ", config.quote(rules.normOrder), " ",
+                       order, "; expected 1 or null");
+  settings.normalize =
+      (settings.normalize && order == 1) ||
+      (rules.normalizesSoftmax && settings.scoring == Scoring::Softmax);
   MOE_ASSIGN(settings.scale, readFloat(config, rules.scale,
                                        std::numeric_limits<float>::lowest()));
   MOE_ASSIGN(settings.floor, readFloat(config, rules.floor, 0));
@@ -208,11 +276,12 @@ Result<Settings> model::readSettings(const Config &given,
                config.get(family.vocabulary, 1, kMaxWidth));
   }
   MOE_TRY(readSizes(config, settings));
-  MOE_TRY(readLimits(config, settings));
-  MOE_TRY(checkIsDescribed(config, settings));
-  MOE_TRY(readRouting(config, settings));
   MOE_ASSIGN(settings.activation,
              lookUp(config, family.experts.activation, listActivations()));
+  MOE_TRY(readLimits(config, settings));
+  MOE_TRY(readRouter(config, settings));
+  MOE_TRY(readRouting(config, settings));
+  MOE_TRY(checkIsDescribed(config, settings));
   MOE_ASSIGN(settings.dtype, readDType(config));
   return settings;
 }

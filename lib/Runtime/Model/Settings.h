@@ -20,7 +20,15 @@ constexpr int64_t kMaxWidth = 1 << 20;
 constexpr int64_t kMaxExperts = 1 << 14;
 
 enum class Scoring { Softmax, Sigmoid, SqrtSoftplus, SparseMixer };
-enum class Activation { Gelu, TanhGelu, QuickGelu, Relu, SquaredRelu, Silu };
+enum class Activation {
+  Gelu,
+  TanhGelu,
+  QuickGelu,
+  Relu,
+  SquaredRelu,
+  Silu,
+  Situ
+};
 
 /// What a configuration may write for each value of a setting.
 template <typename T>
@@ -49,7 +57,20 @@ struct Settings {
   int64_t sharedWidth = 0;
   int64_t latentWidth = 0;
   int64_t hashTableRows = 0;
+  int64_t routerWidth = 0;
+  int64_t numIdentities = 0;
+  int64_t numSkips = 0;
+  /// Shared experts that are scored. `sharedWidth` is then that of each.
+  int64_t numScored = 0;
   bool hasDenseBiases = false;
+  bool hasCorrection = false;
+  bool hasRouterBias = false;
+  bool hasLatentNorm = false;
+  /// Whether the router takes the state of the layer before.
+  bool takesState = false;
+  bool averagesShared = false;
+  float softLimit = 1;
+  float upSoftLimit = 0;
   /// Each is infinite if there is none.
   float limit = HUGE_VALF;
   float sharedLimit = HUGE_VALF;
@@ -62,6 +83,11 @@ struct Settings {
   float scale = 1;
   std::optional<Groups> groups;
   std::optional<DType> dtype;
+
+  /// What a token chooses from.
+  int64_t getNumChoices() const {
+    return numExperts + numIdentities + numSkips;
+  }
 };
 
 /// Without a `layer`, takes the first MoE layer.

@@ -115,7 +115,7 @@ static std::optional<Match> match(MapOp map) {
   found.dispatch = found.combine.getPlan().getDefiningOp<DispatchOp>();
   // Other ids might hold the numbers that the shared expert is to get.
   if (!found.dispatch || !found.dispatch.getIds().getDefiningOp<RouteOp>() ||
-      !found.matchExperts())
+      found.dispatch.getLimit() || !found.matchExperts())
     return std::nullopt;
   return found;
 }

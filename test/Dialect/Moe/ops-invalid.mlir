@@ -383,6 +383,24 @@ func.func @table_of_another_width(%keys: tensor<?x1xi32>) {
 
 // -----
 
+func.func @more_weights_than_ids(%w: tensor<?x3xf32>, %ids: tensor<?x2xi32>) {
+  // expected-error @below {{expected a weight for each id}}
+  %sum = moe.weight_sum %w by %ids from 0 : tensor<?x3xf32>, tensor<?x2xi32> -> tensor<?x1xf32>
+  return
+}
+
+// -----
+
+// expected-error @below {{expected a span of parts that exist}}
+moe.weight @beyond : tensor<8x64xbf16> part 3 of 10 span 8
+
+// -----
+
+// expected-error @below {{spare matrices, and only in a stack}}
+moe.weight @no_stack : tensor<8x64xbf16> spare 2
+
+// -----
+
 func.func @wide_mean(%x: tensor<?x4xf32>) {
   // expected-error @below {{expected a result of width 1}}
   %mean = moe.mean_square %x : tensor<?x4xf32> -> tensor<?x4xf32>

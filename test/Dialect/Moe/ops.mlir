@@ -142,3 +142,18 @@ func.func @named_ports(%x: tensor<?x64xf16>, %keys: tensor<?x1xi32> {moe.name = 
   %ids = moe.lookup %keys, @table : tensor<?x1xi32> -> tensor<?x2xi32>
   return %mean, %ids : tensor<?x1xf32>, tensor<?x2xi32>
 }
+
+// CHECK: moe.weight @rows : tensor<8x64xbf16> from "gate" part 0 of 10 span 8
+moe.weight @rows : tensor<8x64xbf16> from "gate" part 0 of 10 span 8
+// CHECK: moe.weight @stack : tensor<8x32x64xbf16> spare 2 quantized <codes = e2m1, scales = f8E4M3FN, group = 16>
+moe.weight @stack : tensor<8x32x64xbf16> spare 2 quantized <codes = e2m1, scales = f8E4M3FN, group = 16>
+
+// CHECK-LABEL: func @identity_experts
+// CHECK:         moe.dispatch %{{.+}} by %[[IDS:.+]] below 8
+// CHECK:         moe.weight_sum %{{.+}} by %[[IDS]] from 8 : tensor<?x2xf32>, tensor<?x2xi32> -> tensor<?x1xf32>
+func.func @identity_experts(%x: tensor<?x64xf16>, %logits: tensor<?x10xf32>) {
+  %ids, %w = moe.route softmax %logits top_k 2 : tensor<?x10xf32>
+  %rows, %plan = moe.dispatch %x by %ids below 8 : tensor<?x64xf16>, tensor<?x2xi32> -> !moe.rows<8, 64xf16>
+  %sum = moe.weight_sum %w by %ids from 8 : tensor<?x2xf32>, tensor<?x2xi32> -> tensor<?x1xf32>
+  return
+}

@@ -110,7 +110,7 @@ Status DecodedCheckpoint::check(const std::string &name,
     return stored->check(name, shape);
   }
   MOE_ASSIGN(const Readings *readings, openOnce(name));
-  return checkShape(getPath(), name, shape, readings->getAny().shape);
+  return checkWeightShape(getPath(), name, shape, readings->getAny().shape);
 }
 
 /// The runs must take the same columns of evenly spaced rows.

@@ -28,6 +28,7 @@ const Format &quantised::getFormat(Method method) {
       {Method::Awq, Naming::Qweight, "I32", kAwq, true, kAwq},
       {Method::Fp4, Naming::Plain, "I8", kAlongRows},
       {Method::Mxfp4, Naming::Blocks, "U8", kAlongRows},
+      {Method::PlainMxfp4, Naming::Plain, "U8", kAlongRows},
       {Method::PackedMxfp4, Naming::Packed, "U8", kAlongRows},
       {Method::Nvfp4, Naming::Plain, "U8", kAlongRows},
       {Method::PackedNvfp4, Naming::Packed, "U8", kAlongRows}};
@@ -99,7 +100,7 @@ static Result<Readings> openBothWays(const Checkpoint &checkpoint,
   if (!plain.ok())
     return Readings{{}, std::move(*transposed)};
   const bool isPacked = plain->values.getPack() > 1;
-  if (scheme.blockRows == scheme.blockDepth && !isPacked)
+  if (plain->blockRows == scheme.blockDepth && !isPacked)
     return Readings{std::move(*plain), std::move(*transposed)};
   // A scale for each row of a square matrix: its dimension of size 1 tells.
   const Shape &scales = plain->scales.stored;
@@ -122,12 +123,16 @@ quantised::openMatrix(const Checkpoint &checkpoint,
   Result<Readings> found = openBothWays(checkpoint, schemes[0], parts);
   for (size_t i = 1; i < schemes.size(); ++i) {
     Result<Readings> other = openBothWays(checkpoint, schemes[i], parts);
-    if (other.ok() && found.ok() &&
-        !(other->getAny().format == found->getAny().format))
+    if (!other.ok())
+      continue;
+    // A symmetric scheme has opened it only if its zero points change nothing.
+    WeightFormat format = other->getAny().format;
+    format.hasZeros = found.ok() && found->getAny().format.hasZeros;
+    if (found.ok() && !(format == found->getAny().format))
       return fail(checkpoint.getPath(), ": tensor '", parts.values,
                   "' fits several schemes of 'quantization_config', which does "
                   "not tell whose it is");
-    if (other.ok() && !found.ok())
+    if (!found.ok() || other->getAny().format.hasZeros)
       found = std::move(other);
   }
   return found;

@@ -182,7 +182,7 @@ Status Matrix::read(const Checkpoint &checkpoint,
   if (zeros)
     MOE_TRY(zeros->readBits(checkpoint, slot, blocks, 1, used, points.data()));
   for (uint8_t &point : points)
-    point += offset;
+    point = (point + zerosOffset) & ((1 << format.getCodec().bits) - 1);
   for (int64_t n = 0; n < rows.count; ++n) {
     int64_t from = (getBlock(n) - blocks.first) * used.count;
     std::copy_n(&factors[from], used.count, &result.scales[n * used.count]);

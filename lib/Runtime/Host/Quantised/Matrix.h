@@ -75,7 +75,7 @@ struct Matrix {
   Plane scales;
   std::optional<Plane> zeros;
   /// What turns its values and zero points into those of the codec.
-  uint8_t offset;
+  uint8_t offset, zerosOffset;
   std::optional<SlotNumbers> secondScales;
   bool divides;
   Result<std::optional<SlotNumbers>> inputScales = std::nullopt;

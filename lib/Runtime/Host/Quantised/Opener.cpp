@@ -154,6 +154,14 @@ Result<ScaleType> Opener::openScales() {
       matrix.partRows = half;
     }
   }
+  // ModelOpt gives a stack one scale for each expert in place of each channel.
+  if (!scales.ok() && matrix.shape.size() == 3 && scheme.blockRows == 1 &&
+      scheme.blockDepth == Scheme::kWhole &&
+      countElements(found.shape) == matrix.numSlots) {
+    blocks = {1, 1};
+    matrix.blockRows = Scheme::kWhole;
+    scales = openPlane(parts.scales, storage, typeName, blocks);
+  }
   MOE_ASSIGN(matrix.scales, scales);
   return type;
 }
@@ -258,9 +266,16 @@ Status Opener::openZeros() {
     return checkIsSymmetric(parts.zeros);
   const char *name =
       parts.naming == Naming::Qweight ? "qzeros" : "weight_zero_point";
+  const std::string tensor =
+      parts.zeros.empty() ? parts.spell(name)[0] : parts.zeros;
+  // compressed-tensors packs only those that each row has.
+  const bool arePacked = scheme.blockRows == 1;
   MOE_ASSIGN(matrix.zeros,
-             openPlane(parts.zeros.empty() ? parts.spell(name)[0] : parts.zeros,
-                       format.zeros, "I32", blocks));
+             openPlane(tensor,
+                       arePacked ? format.zeros : Storage{Number::Quantised},
+                       arePacked ? "I32" : "I8", blocks));
+  if (arePacked == (scheme.bits == 8))
+    matrix.zerosOffset = 1 << (scheme.bits - 1);
   if (scheme.zeroPoints == ZeroPoints::StoredLessOne)
     matrix.zeros->subtracted = scheme.bits == 8 ? 0x01010101 : 0x11111111;
   return {};
@@ -278,6 +293,8 @@ Result<Matrix> Opener::open() {
   MOE_TRY(openZeros());
   matrix.format = scheme.getFormat(matrix.depth, type);
   matrix.format.isActOrder = !matrix.groups.empty();
+  if (scheme.mayLackInputs && parts.inputScale.empty())
+    matrix.format.inputs.reset();
   // Only a layer with static scales minds a fault in these.
   matrix.inputScales = openNumbers(parts.inputScale);
   // The codec int8 is in two's complement, and int4 has 8 added.

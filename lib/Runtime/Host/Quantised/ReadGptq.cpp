@@ -108,6 +108,12 @@ static Result<Scheme> readAutoRoundScheme(const Section &section) {
   MOE_TRY(section.choose("data_type", {"int", "int_sym", "int_asym"}));
   MOE_TRY(section.choose("act_bits", {16, 32}));
   MOE_TRY(section.forbid({"super_bits"}));
+  // These rotate an expert's input as it runs. The others are in the weights.
+  const Section rotations = section.enter("spinquant_config");
+  MOE_TRY(rotations.choose("r4", {false}));
+  if (rotations.get("r1") == true)
+    MOE_TRY(
+        rotations.choose("online_r1_rotation", {false}, /*isRequired=*/true));
   // Two names each for GPTQ's first version, for its second, and for AWQ.
   MOE_ASSIGN(size_t packing,
              section.choose(section.has("packing_format") ||

@@ -19,6 +19,9 @@ static Result<Scheme> readScheme(Section section) {
   const std::pair<const char *, Scheme> algorithms[] = {
       {"NVFP4", Scheme::nv(Method::Nvfp4)},
       {"W4A16_NVFP4", Scheme::nv(Method::Nvfp4)},
+      {"W4A8_NVFP4_FP8", Scheme::nv(Method::Nvfp4)},
+      {"MXFP4", Scheme::mx(Method::PlainMxfp4)},
+      {"W8A16", Scheme{Method::Int8}},
       {"FP8", makeFp8(kWhole, kWhole, {{Codec::E4M3, 0, ScaleRule::Static}})},
       {"W8A16_FP8", makeFp8(kWhole, kWhole)},
       {"FP8_PER_CHANNEL_PER_TOKEN", makeFp8(1, kWhole, {{Codec::E4M3}})},
@@ -35,10 +38,19 @@ static Result<Scheme> readScheme(Section section) {
   for (const char *key : {"has_zero_point", "pre_quant_scale"})
     MOE_TRY(section.choose(key, {false}));
   Scheme scheme = algorithms[index].second;
-  if (scheme.method == Method::Nvfp4) {
-    MOE_ASSIGN(scheme.blockDepth,
-               readGroupSize(section, uint64_t(scheme.blockDepth)));
-  }
+  // It gives weights alone the name of those with activations.
+  scheme.mayLackInputs =
+      scheme.inputs && scheme.inputs->scale == ScaleRule::Static;
+  if (scheme.scales == ScaleType::E8M0)
+    MOE_TRY(section.choose("group_size", {scheme.blockDepth}));
+  if (scheme.blockDepth == kWhole)
+    return scheme;
+  MOE_ASSIGN(scheme.blockDepth,
+             readGroupSize(section, uint64_t(scheme.blockDepth)));
+  if (scheme.blockRows > 1)
+    scheme.blockRows = scheme.blockDepth;
+  if (scheme.inputs)
+    MOE_TRY(section.choose("group_size", {scheme.inputs->group}));
   return scheme;
 }
 
