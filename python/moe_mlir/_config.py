@@ -26,10 +26,10 @@ class Format:
     codec: Literal["e4m3", "int8", "int4", "e2m1"]
     #: The rows and the columns that share a scale. 0 is all that a projection has.
     block: tuple[int, int] = (1, 0)
-    #: Which values of 4 bits share an element, lowest first: neighbours along a row, as in GPTQ
-    #: and MXFP4, or neighbouring rows in AWQ's order.
+    #: Which values share an element, lowest first: neighbours along a row, as in GPTQ and MXFP4,
+    #: or neighbouring rows in AWQ's order.
     packing: Literal["columns", "awq"] = "columns"
-    #: Whether 0x11111111 was taken from each word of zero points, as GPTQ's version 1 does.
+    #: Whether each word of zero points is less by a word of ones, as in GPTQ's version 1.
     zeros_less_one: bool = False
     #: What the inputs of both GEMMs are rounded to, and how many values share a scale (0: all).
     inputs: Literal["e4m3", "int8"] | None = None

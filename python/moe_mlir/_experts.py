@@ -21,7 +21,7 @@ ESCAPES = "escapes"
 #: What a tensor of each codec may hold.
 _CONTAINERS = {
     "e4m3": ("float8_e4m3fn",),
-    "int8": ("int8",),
+    "int8": ("int8", "int32"),
     "int4": ("uint8", "int32"),
     "e2m1": ("uint8", "float4_e2m1fn_x2", "int32"),
 }
@@ -47,6 +47,23 @@ def _describe_activation(activation: Activation) -> Json:
     return {"function": trace(lambda parts: activation(*parts.chunk(count, -1)), count, 2, False)}
 
 
+def _check_scales(tensors: Mapping[str, Tensor], matrix: str) -> None:
+    """The compiler takes their bytes for e4m3 beside global scales, and else for E8M0."""
+    name, global_name = f"{matrix}_scales", f"{matrix}_global_scales"
+    if name not in tensors:
+        return
+    found = name_dtype(tensors[name].dtype)
+    if global_name in tensors:
+        if found != "float8_e4m3fn":
+            raise TypeError(
+                f"expected '{name}' to hold float8_e4m3fn beside '{global_name}', found {found}"
+            )
+    elif found == "float8_e4m3fn":
+        raise TypeError(f"expected '{global_name}' beside '{name}' of float8_e4m3fn, as in NVFP4")
+    elif found in ("int8", "float4_e2m1fn_x2"):
+        raise TypeError(f"expected '{name}' to hold floats or E8M0 bytes, found {found}")
+
+
 def _check_containers(tensors: Mapping[str, Tensor], config: ExpertsConfig) -> None:
     """The compiler cannot tell one type of 8 bits from another."""
     codec = config.format.codec if config.format else None
@@ -57,9 +74,9 @@ def _check_containers(tensors: Mapping[str, Tensor], config: ExpertsConfig) -> N
             raise TypeError(
                 f"expected '{name}' to hold {' or '.join(allowed)} {why}, found {found}"
             )
-    for name in tensors.keys() & {"gate_up_scales", "down_scales"}:
-        if (found := name_dtype(tensors[name].dtype)) in ("int8", "float8_e4m3fn"):
-            raise TypeError(f"expected '{name}' to hold floats or E8M0 bytes, found {found}")
+        _check_scales(tensors, name)
+        if codec == "int8" and (zeros := tensors.get(f"{name}_zeros")) is not None:
+            _name_type(f"'{name}_zeros' for the codec int8", zeros.dtype, _CONTAINERS[codec])
 
 
 def _describe_model(tensors: Mapping[str, Tensor], config: ExpertsConfig) -> Json:

@@ -24,10 +24,10 @@ def padded(tensor, columns=8):
     return part.copy_(tensor)
 
 
-def pack_nibbles(values, dimension, dtype, order=None):
-    count = 2 * dtype.itemsize
+def pack_fields(values, dimension, dtype, order=None, bits=4):
+    count = 8 * dtype.itemsize // bits
     groups = values.movedim(dimension, -1).unflatten(-1, (-1, count)).long()
-    words = (groups[..., order or slice(None)] << 4 * torch.arange(count)).sum(-1)
+    words = (groups[..., order or slice(None)] << bits * torch.arange(count)).sum(-1)
     return words.to(dtype).movedim(-1, dimension).contiguous()
 
 
@@ -53,6 +53,23 @@ class Scheme:
     is_transposed: bool = False
     #: Whether the blocks of rows are counted over both projections.
     spans_parts: bool = False
+    #: Whether integers of 8 bits lie four to an int32.
+    is_in_words: bool = False
+
+    def store_bytes(self, values, dimension):
+        if self.is_in_words:
+            return pack_fields(values + 128, dimension, torch.int32, bits=8)
+        return values.to(torch.int8)
+
+    def draw_zeros(self, grid):
+        if self.format.codec == "int8":
+            zeros = torch.randint(-128, 128, grid)
+            stored, ones = self.store_bytes(zeros, 1), 0x01010101
+        else:
+            zeros = torch.randint(16, grid)
+            order = AWQ_ORDER if self.format.packing == "awq" else None
+            stored, ones = pack_fields(zeros, 1, self.container, order), 0x11111111
+        return stored - ones if self.format.zeros_less_one else stored, zeros
 
     def draw_values(self, shape):
         codec = self.format.codec
@@ -60,12 +77,12 @@ class Scheme:
             stored = (torch.randn(shape) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
             return stored, stored.float()
         if codec == "int8":
-            stored = torch.randint(-128, 128, shape, dtype=torch.int8)
-            return stored, stored.float()
+            values = torch.randint(-128, 128, shape)
+            return self.store_bytes(values, 2), values.float()
         codes = torch.randint(16, shape)
         if self.format.packing == "awq":
-            return pack_nibbles(codes, 1, torch.int32, AWQ_ORDER), codes.float()
-        stored = pack_nibbles(codes, 2, self.container)
+            return pack_fields(codes, 1, torch.int32, AWQ_ORDER), codes.float()
+        stored = pack_fields(codes, 2, self.container)
         return stored, E2M1[codes] if codec == "e2m1" else codes.float()
 
     def draw(self, name, shape, parts):
@@ -80,16 +97,18 @@ class Scheme:
         if self.scale_type is torch.uint8:
             exponents = scales.log2().round()
             tensors, scales = {"_scales": (exponents + 127).to(torch.uint8)}, 2**exponents
+        elif self.scale_type is torch.float8_e4m3fn:
+            second = (0.25 + torch.rand(experts, parts)) * scales.max() / 100
+            by_row = second.repeat_interleave(rows // parts, 1)[..., None]
+            first = (scales / by_row).to(self.scale_type)
+            tensors = {"_scales": first, "_global_scales": second.squeeze(1)}
+            scales = first.float() * by_row
         else:
             tensors = {"_scales": scales.to(self.scale_type)}
             scales = tensors["_scales"].float()
         zeros = torch.full(grid, 8 if self.format.codec == "int4" else 0)
         if self.has_zeros:
-            zeros = torch.randint(16, grid)
-            order = AWQ_ORDER if self.format.packing == "awq" else None
-            tensors["_zeros"] = pack_nibbles(zeros, 1, self.container, order)
-            if self.format.zeros_less_one:
-                tensors["_zeros"] -= 0x11111111
+            tensors["_zeros"], zeros = self.draw_zeros(grid)
         scales, zeros = (spread_scales(t, rows, columns, block, parts) for t in (scales, zeros))
         if self.is_reordered:
             order = torch.stack([torch.randperm(columns) for _ in range(experts)])
@@ -107,6 +126,8 @@ class Scheme:
 
 BLOCK_FP8 = Scheme(Format(codec="e4m3", block=(128, 128), inputs="e4m3", input_group=128))
 GPTQ = Scheme(Format(codec="int4", block=(1, 32)), torch.float16, is_transposed=True)
+NVFP4 = Scheme(Format(codec="e2m1", block=(1, 16)), torch.float8_e4m3fn, torch.uint8)
+W8A16 = Scheme(Format(codec="int8", block=(1, 64)), torch.bfloat16, is_in_words=True)
 BYTE_SCHEMES = {
     "fp8-block": BLOCK_FP8,
     "fp8-ue8m0": replace(
@@ -117,8 +138,23 @@ BYTE_SCHEMES = {
     "fp8-one-scale": Scheme(Format(codec="e4m3", block=(0, 0), inputs="e4m3"), spans_parts=True),
     "fp8-groups": Scheme(Format(codec="e4m3", block=(1, 32)), is_transposed=True),
     "int8": Scheme(Format(codec="int8", inputs="int8")),
+    "mxfp8": Scheme(
+        Format(codec="e4m3", block=(1, 32), inputs="e4m3", input_group=32, power_of_two=True),
+        torch.uint8,
+    ),
 }
-NIBBLE_SCHEMES = {
+#: No kernel reads these in place.
+PACKED_SCHEMES = {
+    "nvfp4": NVFP4,
+    "w8a16": W8A16,
+    "int8-zeros": replace(W8A16, is_in_words=False, has_zeros=True),
+    "gptq-int8-v1-order": replace(
+        W8A16,
+        format=replace(W8A16.format, zeros_less_one=True),
+        has_zeros=True,
+        is_reordered=True,
+        is_transposed=True,
+    ),
     "gptq": GPTQ,
     "gptq-v1-order": replace(
         GPTQ, format=replace(GPTQ.format, zeros_less_one=True), has_zeros=True, is_reordered=True

@@ -9,7 +9,8 @@ import torch
 from expert_cases import (
     BLOCK_FP8,
     BYTE_SCHEMES,
-    NIBBLE_SCHEMES,
+    NVFP4,
+    PACKED_SCHEMES,
     Case,
     Scheme,
     get_bits,
@@ -164,15 +165,24 @@ def test_bytes_in_place_meet_rows_of_16_bits(run):
     check(run, Case(QUANTISED_SIZES, scheme=WEIGHTS_ONLY))
 
 
-@pytest.mark.parametrize("name", NIBBLE_SCHEMES)
+@pytest.mark.parametrize("name", PACKED_SCHEMES)
 @pytest.mark.parametrize("interleaved", [False, True], ids=["apart", "interleaved"])
-def test_weights_of_4_bits(run, name, interleaved):
-    scheme = NIBBLE_SCHEMES[name]
+def test_weights_that_need_packing(run, name, interleaved):
+    scheme = PACKED_SCHEMES[name]
     check(run, Case(QUANTISED_SIZES, scheme=scheme, packed=True, interleaved=interleaved), (2,))
 
 
+@pytest.mark.parametrize("run", ["cpu", "simulated-sm_80", CUDA], indirect=True)
+def test_nvfp4_has_a_global_scale_for_each_interleaved_projection(run):
+    case = Case(QUANTISED_SIZES, scheme=NVFP4, packed=True, interleaved=True)
+    factors = torch.tensor([0.5, 3.0])
+    case.tensors["gate_up_global_scales"] = case.tensors["gate_up_global_scales"][:, None] * factors
+    case.weights["gate_up"] *= factors.repeat(QUANTISED_SIZES[2])[:, None]
+    assert "gate_up_global_scales" in check(run, case, (2,)).unpacked
+
+
 def test_a_group_of_zeros_may_have_any_exponent(run):
-    case = Case(QUANTISED_SIZES, scheme=NIBBLE_SCHEMES["mxfp4-fp8"], packed=True)
+    case = Case(QUANTISED_SIZES, scheme=PACKED_SCHEMES["mxfp4-fp8"], packed=True)
     for name in "gate_up", "down":
         case.tensors[name][..., 16:32] &= 0x88
         case.tensors[f"{name}_scales"][..., 1] = 160
@@ -181,11 +191,11 @@ def test_a_group_of_zeros_may_have_any_exponent(run):
 
 
 @pytest.mark.parametrize("run", ["cpu", "simulated-plain", CUDA], indirect=True)
-@pytest.mark.parametrize("name", [*BYTE_SCHEMES, *NIBBLE_SCHEMES])
+@pytest.mark.parametrize("name", [*BYTE_SCHEMES, *PACKED_SCHEMES])
 def test_quantised_weights_are_decoded_exactly(run, name):
     """With tokens of f32 nothing is rounded."""
-    scheme = (BYTE_SCHEMES | NIBBLE_SCHEMES)[name]
-    packed = name in NIBBLE_SCHEMES
+    scheme = (BYTE_SCHEMES | PACKED_SCHEMES)[name]
+    packed = name in PACKED_SCHEMES
     check(run, Case(QUANTISED_SIZES, torch.float32, scheme=scheme, packed=packed), (2,))
 
 
@@ -279,7 +289,7 @@ SCHEDULED = {
     "pairs": lambda: Case((2, 320, 168), arrange=transposed, interleaved=True),
     "fp8": lambda: Case((2, 320, 144), scheme=BLOCK_FP8),
     "packed-fp8": lambda: Case((2, 320, 144), scheme=BLOCK_FP8, packed=True),
-    "packed-zeros": lambda: Case((2, 320, 160), scheme=NIBBLE_SCHEMES["awq"], packed=True),
+    "packed-zeros": lambda: Case((2, 320, 160), scheme=PACKED_SCHEMES["awq"], packed=True),
 }
 
 
@@ -406,10 +416,13 @@ def test_cpu_gives_the_bits_of_loaded_weights(dtype, arrange):
         (lambda: Case(arrange=transposed, interleaved=True), ()),
         (lambda: Case(arrange=padded, interleaved=True), ()),
         (lambda: Case(QUANTISED_SIZES, scheme=BLOCK_FP8), ()),
-        (lambda: Case(QUANTISED_SIZES, scheme=NIBBLE_SCHEMES["awq"], packed=True), ()),
+        (lambda: Case(QUANTISED_SIZES, scheme=PACKED_SCHEMES["awq"], packed=True), ()),
         (lambda: Case(QUANTISED_SIZES, scheme=BYTE_SCHEMES["fp8-groups"], packed=True), ()),
         (lambda: Case(QUANTISED_SIZES, scheme=BYTE_SCHEMES["fp8-groups"]), ("gate_up", "down")),
         (lambda: Case(QUANTISED_SIZES, scheme=WEIGHTS_ONLY), ()),
+        (lambda: Case(QUANTISED_SIZES, scheme=NVFP4, packed=True), ()),
+        (lambda: Case(QUANTISED_SIZES, scheme=PACKED_SCHEMES["w8a16"], packed=True), ()),
+        (lambda: Case(QUANTISED_SIZES, scheme=BYTE_SCHEMES["mxfp8"]), ()),
         (lambda: Case(arrange=lambda tensor: padded(tensor, 3)), ("gate_up", "down")),
         (lambda: Case((2, 64, 36), packed=True), ("down",)),
     ],

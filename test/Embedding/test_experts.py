@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from expert_cases import BLOCK_FP8, GPTQ, Case, get_bits, transposed
+from expert_cases import BLOCK_FP8, GPTQ, NVFP4, W8A16, Case, get_bits, transposed
 from expert_targets import move
 from harness import FIXTURES
 from moe_mlir import Experts, ExpertsConfig, Format, Layer, MoeError, Options, Routing
@@ -249,6 +249,13 @@ def zeros(*shape, dtype=torch.float32):
         (GPTQ, {}, {"packed": True, "quantize": "fp8"}, "quantised again"),
         (GPTQ, {"down_scales": zeros(5, 64, 2)}, {"packed": True}, "1 blocks of columns"),
         (GPTQ, {"down_zeros": zeros(5, 7, 1, dtype=torch.int32)}, {"packed": True}, r"\[5, 8, 1\]"),
+        (NVFP4, {"down_global_scales": None}, {"packed": True}, "'down_global_scales' beside"),
+        (NVFP4, {"down_global_scales": zeros(5, 2)}, {"packed": True}, r"\[5, 1\] of f32"),
+        (NVFP4, {"down_scales": zeros(5, 64, 2, dtype=torch.uint8)}, {}, "float8_e4m3fn beside"),
+        (NVFP4, {}, {"format": replace(NVFP4.format, inputs="e4m3")}, "without quantised inputs"),
+        (W8A16, {}, {}, "words of i32.* cannot be read in place"),
+        (W8A16, {"down": zeros(5, 64, 32, dtype=torch.uint8)}, {}, "int8 or int32 for the codec"),
+        (W8A16, {"down_zeros": zeros(5, 64, 1, dtype=torch.uint8)}, {}, "int32, found uint8"),
         (BLOCK_FP8, {"down_scales": None}, {}, "has no tensor 'down_scales'"),
         (BLOCK_FP8, {"down_scales": zeros(5, 3, 1)}, {}, "1 blocks of rows, found 3"),
         (BLOCK_FP8, {"down_input_scales": zeros(5)}, {}, "without their group"),
