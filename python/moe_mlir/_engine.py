@@ -47,9 +47,11 @@ def refuse_any(conditions: Mapping[str, object]) -> None:
             raise Unsupported(reason)
 
 
-def choose_storage(config: ExpertsConfig) -> ExpertsConfig:
+def choose_storage(config: ExpertsConfig, tensors: Mapping[str, "Tensor"]) -> ExpertsConfig:
     """Weights that are read in place need nothing after the engine has reloaded or moved them."""
-    packed = config.format is not None and config.format.codec in _PACKED_CODECS
+    packed = config.format is not None and (
+        config.format.codec in _PACKED_CODECS or tensors["down"].itemsize > 1
+    )
     return dataclasses.replace(config, packed=packed)
 
 

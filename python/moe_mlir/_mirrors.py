@@ -6,6 +6,7 @@ when another layer's turn comes, so only one layer at a time takes further memor
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, SupportsIndex
@@ -14,10 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from moe_mlir._engine import COMPRESSION
+from moe_mlir._engine import COMPRESSION, SWITCH
 from moe_mlir._packed import PackedTensors
 
 _all: "weakref.WeakSet[Mirrors]" = weakref.WeakSet()
+#: SGLang loads some models from several threads, and one must not close what another is writing.
+_turn = threading.RLock()
 
 
 def _view(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
@@ -79,16 +82,21 @@ class Mirror(Tensor):
             mirrors[id(plain)] = mirror
             return plain
 
-        args, kwargs = tree_map_only(Mirror, open_, (args, kwargs))
-        result = op(*args, **kwargs)
-        for other in _all - {owners[-1]}:
-            other.close()
+        with _turn:
+            args, kwargs = tree_map_only(Mirror, open_, (args, kwargs))
+            result = op(*args, **kwargs)
+            for other in _all - {owners[-1]}:
+                other.close()
         return tree_map_only(Tensor, lambda tensor: mirrors.get(id(tensor), tensor), result)
 
     def _refuse(self) -> NoReturn:
         raise RuntimeError(
-            "moe_mlir has compressed this parameter, so it has no plain memory to work on; start "
-            f"the engine with {COMPRESSION}=never"
+            "moe_mlir has packed this parameter, so it has no plain memory to work on; start the "
+            + (
+                f"engine with {COMPRESSION}=never"
+                if self._owner.is_compressed
+                else f"engine without {SWITCH}"
+            )
         )
 
     def data_ptr(self) -> NoReturn:
@@ -145,6 +153,11 @@ class Mirrors:
         """What a call reads in place of the matrices."""
         return self._packed.tensors
 
+    @property
+    def is_compressed(self) -> bool:
+        """Otherwise the matrices are quantised."""
+        return bool(self._outlines["down"].is_floating_point())
+
     def _swap(self, name: str) -> Tensor:
         """Returns a tensor with the parameter's memory."""
         parameter = self._parameters[self._names[name]]
@@ -184,7 +197,8 @@ class Mirrors:
         for name, key in self._names.items():
             if type(parameter := self._parameters[key]) is not Mirror:
                 with torch.inference_mode():
-                    self.open()[name].copy_(parameter)
+                    memory = self.open()[name].untyped_storage()
+                    _view(memory, self._outlines[name]).copy_(parameter)
                 self._swap(name)
         self.close()
 

@@ -17,6 +17,12 @@ def _after_loading(result: None, model_runner: Any) -> None:
         take_over(model_runner.model, model_runner.device)
 
 
+def _after_building(result: None, layer: Any, *_: Any, **__: Any) -> None:
+    from moe_mlir._sglang_layers import watch_loading
+
+    watch_loading(layer)
+
+
 def _before_forward(*_: Any, **__: Any) -> None:
     from moe_mlir._mirrors import settle_all
 
@@ -34,6 +40,8 @@ def register() -> None:
             "moe_mlir leaves all layers to SGLang: expected version %sx, found %s", _SERIES, version
         )
         return
+    layer = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE"
+    HookRegistry.register(f"{layer}.__init__", _after_building, HookType.AFTER)
     # By then the weights have their last layout and LoRA has wrapped its layers, and no graph has
     # been captured yet.
     runner = "sglang.srt.model_executor.model_runner.ModelRunner"

@@ -1,4 +1,4 @@
-"""What SGLang's Triton runner computes from a `MoeRunnerConfig` and a `TritonMoeQuantInfo`."""
+"""What SGLang's Triton and Marlin runners compute from a `MoeRunnerConfig` and their weights."""
 
 import dataclasses
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from moe_mlir._config import Activation, ClampedSwiglu, ExpertsConfig, Format
-from moe_mlir._engine import Unsupported, make_8_bit_format, name_tensors, view_scales
+from moe_mlir._engine import Unsupported, make_8_bit_format, name_tensors, refuse_any, view_scales
 
 #: Any other field must have its default.
 _CONFIG_FIELDS = {
@@ -111,24 +111,59 @@ def ignores_routing_weights(settings: Any) -> bool:
     return bool(settings.no_combine and not keeps)
 
 
-def describe_config(settings: Any, weights: Any, device: torch.device) -> ExpertsConfig:
-    """Raises `Unsupported`."""
+def _describe_settings(settings: Any, device: torch.device) -> ExpertsConfig:
     _check_other_fields(settings, _CONFIG_FIELDS)
-    _check_other_fields(weights, _WEIGHT_FIELDS)
     if settings.top_k is None:
         raise Unsupported("it does not state its top_k")
-    if settings.apply_router_weight_on_input and weights.b13 is not None:
-        raise Unsupported("SGLang multiplies its first bias by the routing weight")
     # On a GPU the runner scales as it sums. On a CPU the model's own code does, afterwards.
     scales = device.type == "cuda" and not settings.no_combine
     factor = settings.routed_scaling_factor
     return ExpertsConfig(
         top_k=settings.top_k,
         activation=_describe_activation(settings),
-        interleaved=_is_interleaved(settings, weights),
         weight_on_input=settings.apply_router_weight_on_input,
         scale=factor if scales and factor is not None else 1.0,
         combine=not settings.no_combine,
-        format=_describe_format(settings, weights),
         dtype=settings.params_dtype,
     )
+
+
+def describe_config(settings: Any, weights: Any, device: torch.device) -> ExpertsConfig:
+    """Of the Triton runner, with its `TritonMoeQuantInfo`. Raises `Unsupported`."""
+    _check_other_fields(weights, _WEIGHT_FIELDS)
+    if settings.apply_router_weight_on_input and weights.b13 is not None:
+        raise Unsupported("SGLang multiplies its first bias by the routing weight")
+    return dataclasses.replace(
+        _describe_settings(settings, device),
+        interleaved=_is_interleaved(settings, weights),
+        format=_describe_format(settings, weights),
+    )
+
+
+def describe_marlin_config(
+    layer: Any, format: Format | None, device: torch.device
+) -> ExpertsConfig:
+    """Raises `Unsupported`."""
+    settings = layer.moe_runner_config
+    has_alpha = settings.gemm1_alpha is not None
+    is_scaled = layer.should_fuse_routed_scaling_factor_in_topk
+    refuse_any(
+        {
+            "it has biases": layer.with_bias,
+            "SGLang's runners disagree on whether its gate is interleaved": (
+                has_alpha and settings.activation == "silu" and settings.gate_up_interleaved
+            ),
+            "its gate is interleaved": getattr(layer, "inference_moe_w13_interleaved", False),
+            "SGLang's runners disagree on a gemm1_clamp_limit without gemm1_alpha": (
+                settings.gemm1_clamp_limit is not None and not has_alpha
+            ),
+            "on a CPU, SGLang would apply its routed_scaling_factor twice": (
+                is_scaled
+                and device.type == "cpu"
+                and settings.routed_scaling_factor not in (None, 1)
+            ),
+        }
+    )
+    config = _describe_settings(settings, device)
+    scale = 1.0 if is_scaled else config.scale
+    return dataclasses.replace(config, format=format, packed=True, scale=scale)

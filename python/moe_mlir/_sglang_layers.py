@@ -1,11 +1,14 @@
 """Runs SGLang's `FusedMoE` layers on their own parameters.
 
-Only the step between a layer's dispatch and its combine is replaced. Its parameters look as
-SGLang's Triton runner wants them, so that runner can take any call that we cannot.
+Only the step between a layer's dispatch and its combine is replaced. Where we take the place of the
+Triton runner, the parameters look as it wants them, so it can take any call that we cannot.
 """
 
+import abc
 import contextlib
+import functools
 import logging
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -13,17 +16,19 @@ from sglang.srt.distributed.device_communicators.pynccl_allocator import use_sym
 from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe import get_moe_a2a_backend
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
 from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.topk import TopKOutputChecker
 from sglang.srt.lora.layers import FusedMoEWithLoRA
-from sglang.srt.runtime_context import get_exec, get_model, get_parallel
+from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel
 from sglang.srt.utils import use_intel_amx_backend
 from torch import Tensor
 
-from moe_mlir import _compressing
+from moe_mlir import _compressing, _sglang_marlin
 from moe_mlir._compiler import Options
 from moe_mlir._config import ExpertsConfig
 from moe_mlir._engine import (
+    SWITCH,
     Report,
     Unsupported,
     check_support,
@@ -34,7 +39,12 @@ from moe_mlir._engine import (
 from moe_mlir._experts import Experts
 from moe_mlir._library import MoeError
 from moe_mlir._mirrors import Mirrors
-from moe_mlir._sglang_formula import describe_config, describe_tensors, ignores_routing_weights
+from moe_mlir._sglang_formula import (
+    describe_config,
+    describe_marlin_config,
+    describe_tensors,
+    ignores_routing_weights,
+)
 from moe_mlir._tensors import name_dtype
 
 _logger = logging.getLogger("moe_mlir")
@@ -45,31 +55,55 @@ _METHODS = (
     "Fp8MoEMethod",
     "W8A8FP8MoEMethod",
     "CompressedTensorsW8A8Fp8MoE",
+    "ModelOptFp8MoEMethod",
+)
+#: These read a checkpoint. Others hand over weights that are laid out for SGLang's kernels.
+_PLAIN_LOAD_FORMATS = (
+    *("auto", "pt", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    *("npcache", "mistral", "dummy"),
 )
 
 
-def _check_layer(layer: Any) -> None:
+def _get_method(layer: Any) -> Any:
+    """What knows the layer's format."""
+    wrappers = "CompressedTensorsFusedMoEMethod", "GPTQMarlinMoEMethod"
+    return layer.scheme if type(layer.quant_method).__name__ in wrappers else layer.quant_method
+
+
+def _get_triton_weights(layer: Any) -> Any:
+    if type(layer.quant_method).__name__ != "ModelOptFp8MoEMethod":
+        return layer.quant_method.get_triton_quant_info(layer)
+    # That method makes one only as it runs.
+    return TritonMoeQuantInfo(
+        w13_weight=layer.w13_weight,
+        w2_weight=layer.w2_weight,
+        use_fp8_w8a8=True,
+        w13_scale=layer.w13_weight_scale,
+        w2_scale=layer.w2_weight_scale,
+        a13_scale=layer.w13_input_scale,
+        a2_scale=layer.w2_input_scale,
+    )
+
+
+def _check_layer(layer: Any, methods: Collection[str], runner: str) -> None:
     if not (dispatcher := get_moe_a2a_backend()).is_none():
         raise Unsupported(f"moe_mlir does not take tokens from the dispatcher {dispatcher.value}")
     if get_exec().kernel.enable_nvidia_megakernel:
         raise Unsupported("--enable-nvidia-megakernel runs the model without its layers")
     if type(layer) is not FusedMoE:
         raise Unsupported(f"its class {type(layer).__name__} has a formula of its own")
-    method = type(layer.quant_method).__name__
-    if method == "CompressedTensorsFusedMoEMethod":
-        method = type(layer.scheme).__name__
-    if method not in _METHODS:
+    if (method := type(_get_method(layer)).__name__) not in methods:
         raise Unsupported(f"moe_mlir does not read the weights of {method}")
-    if not layer.runner_backend.is_triton():
+    if layer.runner_backend.value != runner:
         raise Unsupported(
             f"it is set up for the runner {layer.runner_backend.value}; moe_mlir takes the place "
-            "of --moe-runner-backend triton"
+            f"of --moe-runner-backend {runner}"
         )
     if use_intel_amx_backend(layer):
         raise Unsupported("SGLang has rearranged its weights for its own CPU kernels")
 
 
-def _check_compression() -> None:
+def _check_mirrors() -> None:
     settings, model = get_exec(), get_model()
     refuse_any(
         {
@@ -92,46 +126,23 @@ def _check_compression() -> None:
     )
 
 
-class _Core:
+class _Core(abc.ABC):
     """Takes the place of one layer's `run_moe_core`."""
 
-    def __init__(self, layer: Any, device: torch.device, options: Options) -> None:
-        _check_layer(layer)
-        settings = layer.moe_runner_config
-        weights = layer.quant_method.get_triton_quant_info(layer)
-        self.config = describe_config(settings, weights, device)
-        tensors = describe_tensors(weights)
-        check_support(tensors, self.config, device, options)
-        self._ignores_weights = ignores_routing_weights(settings)
+    config: ExpertsConfig
+    #: For the log: the weights, and how they are stored.
+    description: str
+    _experts: Experts
+
+    def __init__(self, layer: Any) -> None:
         self._layer = layer
-        #: For the log.
-        self.storage = "in place"
-        self._mirrors: Mirrors | None = None
-        outlines = _compressing.outline(tensors)
-        if _compressing.is_candidate(self.config, device, options):
-            try:
-                _check_compression()
-                self.config, self._mirrors = _compressing.compress(
-                    layer, tensors, self.config, options
-                )
-                self.storage = "compressed"
-            except Unsupported as reason:
-                self.storage += f", as {reason}"
-        self._experts = Experts(outlines, self.config, device=device, options=options)
+        self._ignores_weights = ignores_routing_weights(layer.moe_runner_config)
 
-    def _read(self) -> dict[str, Tensor]:
-        """Afresh for every call, as updates and offloading replace parameters."""
-        layer = self._layer
-        if self._mirrors is None:
-            return describe_tensors(layer.quant_method.get_triton_quant_info(layer))
-        if not torch.compiler.is_compiling():
-            self._mirrors.settle()
-        biases = (getattr(layer, f"{matrix}_weight_bias", None) for matrix in ("w13", "w2"))
-        return name_tensors("_bias", *biases) | self._mirrors.tensors
+    @abc.abstractmethod
+    def _read(self) -> dict[str, Tensor]: ...
 
-    def _fall_back(self, dispatched: Any) -> Any:
-        with self._mirrors.show_plain() if self._mirrors else contextlib.nullcontext():
-            return FusedMoE.run_moe_core(self._layer, dispatched)
+    @abc.abstractmethod
+    def _fall_back(self, dispatched: Any, obstacle: str) -> Any: ...
 
     def _find_obstacle(self, dispatched: Any, tensors: dict[str, Tensor]) -> str | None:
         # The tokens themselves may then be uninitialised.
@@ -147,23 +158,105 @@ class _Core:
             return "on weights whose type, layout or device has changed"
         return None
 
+    def _make_output(self, tokens: Tensor) -> Tensor:
+        terms = () if self.config.combine else (self.config.top_k,)
+        # SGLang's quickest all-reduce needs its input in this pool.
+        with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
+            return tokens.new_empty((len(tokens), *terms, tokens.shape[-1]))
+
     def __call__(self, dispatch_output: Any) -> Any:
         tokens, tensors = dispatch_output.hidden_states, self._read()
         if obstacle := self._find_obstacle(dispatch_output, tensors):
-            # An idle rank's routing lacks the columns of fused shared experts.
-            if len(tokens):
-                _warn_once(obstacle)
-            return self._fall_back(dispatch_output)
+            return self._fall_back(dispatch_output, obstacle)
         routing = dispatch_output.topk_output
         weights = routing.topk_weights
         if self._ignores_weights:
             weights = torch.ones_like(weights)
-        terms = () if self.config.combine else (self.config.top_k,)
-        # SGLang's quickest all-reduce needs its input in this pool.
-        with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
-            out = tokens.new_empty((len(tokens), *terms, tokens.shape[-1]))
+        out = self._make_output(tokens)
         self._experts(tokens, routing.topk_ids, weights, tensors=tensors, out=out)
         return StandardCombineInput(out)
+
+
+class _TritonCore(_Core):
+    def __init__(self, layer: Any, device: torch.device, options: Options) -> None:
+        super().__init__(layer)
+        _check_layer(layer, _METHODS, "triton")
+        settings = layer.moe_runner_config
+        weights = _get_triton_weights(layer)
+        self.config = describe_config(settings, weights, device)
+        tensors = describe_tensors(weights)
+        check_support(tensors, self.config, device, options)
+        storage = "in place"
+        self._mirrors: Mirrors | None = None
+        outlines = _compressing.outline(tensors)
+        if _compressing.is_candidate(self.config, device, options):
+            try:
+                _check_mirrors()
+                self.config, self._mirrors = _compressing.compress(
+                    layer, tensors, self.config, options
+                )
+                storage = "compressed"
+            except Unsupported as reason:
+                storage += f", as {reason}"
+        self._experts = Experts(outlines, self.config, device=device, options=options)
+        format = self.config.format
+        self.description = f"{format.codec if format else name_dtype(self.config.dtype)}, {storage}"
+
+    def _read(self) -> dict[str, Tensor]:
+        """Afresh for every call, as updates and offloading replace parameters."""
+        layer = self._layer
+        if self._mirrors is None:
+            return describe_tensors(_get_triton_weights(layer))
+        if not torch.compiler.is_compiling():
+            self._mirrors.settle()
+        biases = (getattr(layer, f"{matrix}_weight_bias", None) for matrix in ("w13", "w2"))
+        return name_tensors("_bias", *biases) | self._mirrors.tensors
+
+    def _fall_back(self, dispatched: Any, obstacle: str) -> Any:
+        # An idle rank's routing lacks the columns of fused shared experts.
+        if len(dispatched.hidden_states):
+            _warn_once(obstacle)
+        with self._mirrors.show_plain() if self._mirrors else contextlib.nullcontext():
+            return FusedMoE.run_moe_core(self._layer, dispatched)
+
+
+class _MarlinCore(_Core):
+    """Made before SGLang has rearranged the weights, so its kernel can take no call."""
+
+    def __init__(self, layer: Any, options: Options) -> None:
+        super().__init__(layer)
+        _check_layer(layer, _sglang_marlin.FINDERS, "marlin")
+        _check_mirrors()
+        load_format = get_model().load_format
+        refuse_any(
+            {
+                "LoRA is enabled": get_lora().enable_lora or get_lora().lora_paths,
+                f"the load format is {load_format}": load_format not in _PLAIN_LOAD_FORMATS,
+            }
+        )
+        method = _get_method(layer)
+        weights = _sglang_marlin.FINDERS[type(method).__name__](method)
+        tensors = weights.read(layer)
+        device = tensors["down"].device
+        self.config = describe_marlin_config(layer, weights.format, device)
+        check_support(tensors, self.config, device, options)
+        self._experts = Experts(tensors, self.config, options=options)
+        self._mirrors = _sglang_marlin.pack(layer, weights, self._experts)
+        self.description = f"{weights.label}, packed"
+
+    def _read(self) -> dict[str, Tensor]:
+        if not torch.compiler.is_compiling():
+            self._mirrors.settle()
+        return self._mirrors.tensors
+
+    def _fall_back(self, dispatched: Any, obstacle: str) -> Any:
+        tokens = dispatched.hidden_states
+        if len(tokens):
+            raise MoeError(
+                f"moe_mlir has packed {self._layer.layer_name}, and takes no call {obstacle}; "
+                f"start SGLang without {SWITCH}"
+            )
+        return StandardCombineInput(self._make_output(tokens))
 
 
 _warned: set[str] = set()
@@ -175,18 +268,45 @@ def _warn_once(obstacle: str) -> None:
         _logger.warning("moe_mlir leaves calls %s to SGLang", obstacle)
 
 
-def _summarise(config: ExpertsConfig, storage: str, options: Options) -> str:
-    weights = config.format.codec if config.format else name_dtype(config.dtype)
-    return f"{weights}, {storage}{', batch-invariant' if options.batch_invariant else ''}"
+def _choose_options() -> Options:
+    return Options(
+        batch_invariant=get_exec().deterministic.enable_deterministic_inference,
+        compression=read_compression(),
+    )
+
+
+def _pack_or_process(process: Callable[[Any], None], layer: Any) -> None:
+    """After every load. `layer.moe_mlir` is then our core, or why the layer has none."""
+    if not hasattr(layer, "moe_mlir"):
+        try:
+            layer.moe_mlir = _MarlinCore(layer, _choose_options())
+        except (Unsupported, MoeError) as obstacle:
+            layer.moe_mlir = str(obstacle)
+        else:
+            layer.run_moe_core = layer.moe_mlir
+    if isinstance(layer.moe_mlir, str):
+        process(layer)
+
+
+def watch_loading(layer: Any) -> None:
+    """A layer for Marlin has to be taken as it is loaded, before its weights are rearranged."""
+    if type(_get_method(layer)).__name__ in _sglang_marlin.FINDERS:
+        method = layer.quant_method
+        process = method.process_weights_after_loading
+        method.process_weights_after_loading = functools.partial(_pack_or_process, process)
+
+
+def _find_core(layer: Any, device: torch.device, options: Options) -> _Core:
+    outcome: _Core | str | None = getattr(layer, "moe_mlir", None)
+    if isinstance(outcome, str):
+        raise Unsupported(outcome)
+    return outcome or _TritonCore(layer, device, options)
 
 
 def take_over(model: torch.nn.Module, device_type: str) -> None:
     """Compiles for each layer that we support, and leaves the others untouched."""
-    device = torch.device(device_type)
-    options = Options(
-        batch_invariant=get_exec().deterministic.enable_deterministic_inference,
-        compression=read_compression(),
-    )
+    device, options = torch.device(device_type), _choose_options()
+    invariant = ", batch-invariant" if options.batch_invariant else ""
     adapted = {m.base_layer for m in model.modules() if isinstance(m, FusedMoEWithLoRA)}
     layers = {name: m for name, m in model.named_modules() if isinstance(m, FusedMoE)}
     report = Report("SGLang", _logger)
@@ -197,11 +317,11 @@ def take_over(model: torch.nn.Module, device_type: str) -> None:
             report.refuse(name, "its experts take LoRA adapters")
             continue
         try:
-            core = _Core(layer, device, options)
+            core = _find_core(layer, device, options)
         except (Unsupported, MoeError) as obstacle:
             report.refuse(name, str(obstacle))
         else:
             layer.run_moe_core = core
-            report.accept(name, _summarise(core.config, core.storage, options))
+            report.accept(name, core.description + invariant)
     if get_parallel().tp_rank == 0:
         report.write()

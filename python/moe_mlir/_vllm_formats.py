@@ -1,38 +1,26 @@
 """How each of vLLM's quantisation methods holds the experts once a checkpoint is loaded."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import torch
 from vllm import envs
 
 from moe_mlir._config import Format
-from moe_mlir._engine import Unsupported, make_8_bit_format, name_tensors, view_scales
+from moe_mlir._engine import Unsupported, make_8_bit_format
+from moe_mlir._engine_weights import (
+    COMPRESSED_MXFP4,
+    COMPRESSED_NVFP4,
+    MXFP4,
+    PACKED_SUFFIXES,
+    Weights,
+    make_integer_format,
+    make_modelopt_nvfp4,
+)
 
-_BIAS = "_bias"
 _INPUT_SCALES = "_input_scales"
-
-
-@dataclass(frozen=True)
-class Weights:
-    #: For the log.
-    label: str
-    format: Format | None
-    #: For each role of `name_tensors`, what follows `w13_` and `w2_` in the parameters' names.
-    suffixes: Mapping[str, str]
-    is_transposed: bool = False
-
-    def read(self, layer: Any) -> dict[str, Tensor]:
-        """Views of the parameters that the layer has now."""
-        tensors: dict[str, Tensor] = {}
-        for role, suffix in {**self.suffixes, _BIAS: "bias"}.items():
-            pair = (layer._parameters.get(f"{matrix}_{suffix}") for matrix in ("w13", "w2"))
-            for name, tensor in name_tensors(role, *pair).items():
-                if role == "_scales" and tensor.dim() < 3:
-                    tensor = view_scales(tensor)
-                tensors[name] = tensor.mT if self.is_transposed and tensor.dim() == 3 else tensor
-        return tensors
+_MXFP8 = Format(codec="e4m3", block=(1, 32), inputs="e4m3", input_group=32, power_of_two=True)
 
 
 def _find_floats(method: Any, layer: Any) -> Weights:
@@ -61,6 +49,14 @@ def _find_compressed_fp8(method: Any, layer: Any) -> Weights:
     return _make_fp8(layer, scaled, "weight_scale")
 
 
+def _find_modelopt_fp8(method: Any, layer: Any) -> Weights:
+    return _make_fp8(layer, "tensor", "weight_scale")
+
+
+def _find_mxfp8(method: Any, layer: Any) -> Weights:
+    return Weights("MXFP8", _MXFP8, {"": "weight", "_scales": "weight_scale"})
+
+
 def _find_compressed_int8(method: Any, layer: Any) -> Weights:
     if not (method.weight_quant.symmetric and method.input_quant.symmetric):
         raise Unsupported("its int8 quantisation is asymmetric")
@@ -68,12 +64,47 @@ def _find_compressed_int8(method: Any, layer: Any) -> Weights:
     return Weights("int8", make_8_bit_format("int8", "channel"), suffixes)
 
 
+def _check_16_bit_inputs(asks_for_fp4: bool = False) -> None:
+    """No kernel of ours rounds activations to 4 bits. vLLM's own do so only on some GPUs."""
+    if getattr(envs, "VLLM_MARLIN_INPUT_DTYPE", None):
+        raise Unsupported("VLLM_MARLIN_INPUT_DTYPE asks for quantised activations")
+    if asks_for_fp4 and getattr(envs, "VLLM_STRICT_QUANT_SCHEME", False):
+        raise Unsupported("VLLM_STRICT_QUANT_SCHEME asks for activations of 4 bits")
+
+
+def _find_modelopt_nvfp4(method: Any, layer: Any) -> Weights:
+    _check_16_bit_inputs(asks_for_fp4=not method.use_a16)
+    return make_modelopt_nvfp4(method.quant_config.group_size)
+
+
+def _find_compressed_nvfp4(method: Any, layer: Any) -> Weights:
+    _check_16_bit_inputs(asks_for_fp4=not getattr(method, "use_a16", False))
+    return COMPRESSED_NVFP4
+
+
+def _find_compressed_mxfp4(method: Any, layer: Any) -> Weights:
+    """vLLM 0.26 keeps nothing of the checkpoint's rule for activations."""
+    if getattr(layer.moe_config, "qat_activation_key", None) is not None:
+        raise Unsupported("qat_activation_key asks for quantised activations with MXFP4 weights")
+    inputs = getattr(method, "activation_key", None)
+    if inputs is None or inputs.dtype is not torch.float8_e4m3fn:
+        _check_16_bit_inputs(asks_for_fp4=inputs is not None)
+        return COMPRESSED_MXFP4
+    format = replace(
+        MXFP4,
+        inputs="e4m3",
+        input_group=max(inputs.scale.group_shape.col, 0),
+        power_of_two=inputs.scale.dtype is torch.uint8,
+    )
+    return Weights("MXFP4 with fp8 activations", format, PACKED_SUFFIXES)
+
+
 def _find_mxfp4(method: Any, layer: Any) -> Weights:
     for owner, name in (method, "activation_key"), (layer.moe_config, "qat_activation_key"):
         if getattr(owner, name, None) is not None:
             raise Unsupported(f"{name} asks for quantised activations with MXFP4 weights")
     suffixes = {"": "weight", "_scales": "weight_scale"}
-    return Weights("MXFP4", Format(codec="e2m1", block=(1, 32)), suffixes)
+    return Weights("MXFP4", MXFP4, suffixes)
 
 
 def _find_gpt_oss_mxfp4(method: Any, layer: Any) -> Weights:
@@ -82,12 +113,9 @@ def _find_gpt_oss_mxfp4(method: Any, layer: Any) -> Weights:
     return _find_mxfp4(method, layer)
 
 
-def _make_int4(bits: int, group_size: int | None, **settings: Any) -> Format:
-    if bits != 4:
-        raise Unsupported(f"its weights are packed integers of {bits} bits")
-    if getattr(envs, "VLLM_MARLIN_INPUT_DTYPE", None):
-        raise Unsupported("VLLM_MARLIN_INPUT_DTYPE asks for quantised activations")
-    return Format(codec="int4", block=(1, max(group_size or 0, 0)), **settings)
+def _make_integers(bits: int, group_size: int | None, **settings: Any) -> Format:
+    _check_16_bit_inputs()
+    return make_integer_format(bits, group_size, **settings)
 
 
 def _find_gptq(method: Any, layer: Any) -> Weights:
@@ -97,7 +125,7 @@ def _find_gptq(method: Any, layer: Any) -> Weights:
     suffixes = {"": "qweight", "_scales": "scales"}
     if config.desc_act and config.group_size != -1:
         suffixes["_groups"] = "g_idx"
-    format = _make_int4(config.quant_type.size_bits, config.group_size)
+    format = _make_integers(config.quant_type.size_bits, config.group_size)
     return Weights("GPTQ", format, suffixes, is_transposed=True)
 
 
@@ -105,7 +133,7 @@ def _find_awq(method: Any, layer: Any) -> Weights:
     config = method.quant_config
     if not config.zero_point:
         raise Unsupported("its AWQ quantisation has no zero points")
-    format = _make_int4(config.weight_bits, config.group_size, packing="awq")
+    format = _make_integers(config.weight_bits, config.group_size, packing="awq")
     suffixes = {"": "qweight", "_scales": "scales", "_zeros": "qzeros"}
     return Weights("AWQ", format, suffixes, is_transposed=True)
 
@@ -116,23 +144,35 @@ def _find_wna16(method: Any, layer: Any) -> Weights:
     if config.full_config.get("desc_act"):
         raise Unsupported("vLLM does not load its activation order")
     suffixes = {"": "qweight", "_scales": "scales"}
+    has_bytes = config.weight_bits == 8
     if config.has_zp:
+        if has_bytes:
+            raise Unsupported("its GPTQ quantisation in 8 bits is asymmetric")
         suffixes["_zeros"] = "qzeros"
-    format = _make_int4(config.weight_bits, layer.group_size)
-    return Weights(config.linear_quant_method.upper(), format, suffixes)
+    format = _make_integers(config.weight_bits, layer.group_size)
+    return Weights(config.linear_quant_method.upper(), format, suffixes, has_split_words=has_bytes)
 
 
-def _find_compressed_int4(method: Any, layer: Any) -> Weights:
+def _find_compressed_wna16(method: Any, layer: Any) -> Weights:
     scheme = method.weight_quant
     if scheme.type != "int" or method.input_quant is not None:
-        raise Unsupported("its compressed-tensors scheme is not W4A16")
-    suffixes = {"": "weight_packed", "_scales": "weight_scale"}
+        raise Unsupported("its compressed-tensors scheme is neither W4A16 nor W8A16")
+    suffixes = dict(PACKED_SUFFIXES)
     if not scheme.symmetric:
         suffixes["_zeros"] = "weight_zero_point"
     if scheme.actorder == "group":
         suffixes["_groups"] = "weight_g_idx"
-    format = _make_int4(scheme.num_bits, method.group_size)
-    return Weights("W4A16", format, suffixes, layer.w13_weight_packed.is_transposed)
+    format = _make_integers(scheme.num_bits, method.group_size)
+    label = f"W{scheme.num_bits}A16"
+    return Weights(label, format, suffixes, layer.w13_weight_packed.is_transposed)
+
+
+def _find_int4_with_fp8(method: Any, layer: Any) -> Weights:
+    """vLLM 0.36 converts a checkpoint of `w4afp8` to this form as it loads it."""
+    if method.weight_quant.type != "int" or method.input_quant.type != "float":
+        raise Unsupported("its compressed-tensors scheme is not int4 with fp8 activations")
+    format = Format(codec="int4", block=(1, method.group_size), inputs="e4m3")
+    return Weights("int4 with fp8 activations", format, PACKED_SUFFIXES)
 
 
 #: By the exact class, as a subclass may hold its weights in another way.
@@ -146,8 +186,17 @@ _FINDERS: dict[str, Callable[[Any, Any], Weights]] = {
     "AutoGPTQMoEMethod": _find_gptq,
     "AutoAWQMoEMethod": _find_awq,
     "MoeWNA16Method": _find_wna16,
-    "CompressedTensorsWNA16MoEMethod": _find_compressed_int4,
-    "CompressedTensorsWNA16MarlinMoEMethod": _find_compressed_int4,
+    "CompressedTensorsWNA16MoEMethod": _find_compressed_wna16,
+    "CompressedTensorsWNA16MarlinMoEMethod": _find_compressed_wna16,
+    "CompressedTensorsW4A8Fp8MoEMethod": _find_int4_with_fp8,
+    "ModelOptFp8MoEMethod": _find_modelopt_fp8,
+    "ModelOptMxFp8FusedMoE": _find_mxfp8,
+    "CompressedTensorsW8A8Mxfp8MoEMethod": _find_mxfp8,
+    "ModelOptNvFp4FusedMoE": _find_modelopt_nvfp4,
+    "CompressedTensorsW4A4Nvfp4MoEMethod": _find_compressed_nvfp4,
+    "PackedMxfp4MoEMethod": _find_compressed_mxfp4,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": _find_compressed_mxfp4,
+    "CompressedTensorsW4A8Mxfp4MoEMethod": _find_compressed_mxfp4,
 }
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from moe_mlir import _compressing
 from moe_mlir._config import ExpertsConfig, Routing
 from moe_mlir._engine import Unsupported, check_support
+from moe_mlir._engine_weights import invert_global_scales
 from moe_mlir._experts import PACKED, Experts
 from moe_mlir._mirrors import Mirror, Mirrors
 from moe_mlir._vllm_formats import find_weights
@@ -47,6 +48,7 @@ class Layer:
         #: By the type of the routing weights or logits that they take.
         self._experts: dict[torch.dtype, Experts] = {}
         self._check(self._config, {})
+        self._weights.clear(layer)
         self._packed: PackedWeights | None = None
         self._mirrors: Mirrors | None = None
         if self._config.packed:
@@ -136,8 +138,12 @@ class Layer:
 
     def take_weights(self) -> None:
         """After every load."""
-        if self._packed is not None:
-            self._packed.pack(self._experts[torch.float32], self._read())
+        if self._packed is None:
+            return
+        tensors = self._read()
+        if self._weights.has_reciprocals:
+            tensors = invert_global_scales(tensors)
+        self._packed.pack(self._experts[torch.float32], tensors)
 
     def run(
         self, tokens: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None = None

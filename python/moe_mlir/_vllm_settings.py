@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from moe_mlir._compiler import Options
 from moe_mlir._config import Activation, ClampedSwiglu, ExpertsConfig, Routing
 from moe_mlir._engine import Unsupported, choose_storage, read_compression, refuse_any
-from moe_mlir._vllm_formats import Weights
+from moe_mlir._engine_weights import Weights
 
 #: The parts of a layer. These subclasses change only how it is loaded, or given its routing.
 _CLASSES = (
@@ -120,7 +120,7 @@ def configure_experts(layer: Any, weights: Weights) -> ExpertsConfig:
         format=weights.format,
         dtype=layer.moe_config.in_dtype,
     )
-    return choose_storage(config)
+    return choose_storage(config, tensors)
 
 
 def choose_options() -> Options:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -36,6 +37,20 @@ class Block(torch.nn.Module):
         settle_all()
         for name, tensor in self.packed.unpack().items():
             assert torch.equal(tensor, self.expected[name])
+
+
+def test_threads_may_write_to_several_layers():
+    blocks = [Block().mirror() for _ in range(2)]
+
+    def fill(block):
+        for row in range(64):
+            for tensor in block.w2, block.expected["down"]:
+                tensor[:, row] = row
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, blocks))
+    for block in blocks:
+        block.check()
 
 
 def set_data(tensor):

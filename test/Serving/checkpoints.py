@@ -16,7 +16,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 HIDDEN, WIDTH, EXPERTS, LAYERS, WORDS = 384, 256, 8, 2, 256
 SHARED_SETTINGS = {
-    "hidden_size": HIDDEN,
     "intermediate_size": WIDTH,
     "num_hidden_layers": LAYERS,
     "num_attention_heads": 6,
@@ -86,10 +85,14 @@ def spread(scales, like):
     return scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
 
 
-def pack_nibbles(codes, order=range(8)):
+def pack_words(codes, bits=4, order=slice(None)):
     """Along the last dimension, into int32."""
-    nibbles = codes.unflatten(-1, (-1, 8))[..., list(order)].long()
-    return (nibbles << 4 * torch.arange(8)).sum(-1).to(torch.int32).contiguous()
+    fields = codes.unflatten(-1, (-1, 32 // bits))[..., order].long()
+    return (fields << torch.arange(0, 32, bits)).sum(-1).to(torch.int32).contiguous()
+
+
+def pack_pairs(codes):
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
 
 
 def draw_8_bit(rows, columns, *, dtype, block, scale_name="weight_scale", is_static=False):
@@ -101,46 +104,49 @@ def draw_8_bit(rows, columns, *, dtype, block, scale_name="weight_scale", is_sta
     return tensors, codes.float() * spread(scales, codes)
 
 
-def draw_int4(rows, columns, has_zeros):
-    codes = (8 + 3 * torch.randn(rows, columns)).round().clamp(0, 15).long()
-    shape = rows, columns // GROUP
-    zeros = torch.randint(6, 10, shape) if has_zeros else torch.full(shape, 8)
+def draw_integers(rows, columns, has_zeros, bits=4, group=GROUP):
+    middle = 2 ** (bits - 1)
+    codes = (middle + 3 / 8 * middle * torch.randn(rows, columns)).round()
+    codes = codes.clamp(0, 2 * middle - 1).long()
+    shape = rows, columns // group
+    zeros = torch.randint(middle - 2, middle + 2, shape) if has_zeros else torch.full(shape, middle)
     return codes, zeros, draw_scales(codes, *shape)
 
 
-def draw_gptq(rows, columns, *, is_reordered=False):
-    codes, zeros, scales = draw_int4(rows, columns, has_zeros=False)
+def draw_gptq(rows, columns, *, is_reordered=False, bits=4, has_order=True):
+    codes, zeros, scales = draw_integers(rows, columns, False, bits)
     # The gate and the up projection have the same input, and so the same order.
     shuffled = torch.randperm(columns, generator=torch.Generator().manual_seed(columns))
     groups = (shuffled if is_reordered else torch.arange(columns)) // GROUP
     tensors = {
-        "qweight": pack_nibbles(codes).T,
-        "qzeros": pack_nibbles(zeros.T - 1),
+        "qweight": pack_words(codes, bits).T,
+        "qzeros": pack_words(zeros.T - 1, bits),
         "scales": scales.T.half(),
-        "g_idx": groups.int(),
     }
-    return tensors, (codes - 8) * scales[:, groups]
+    if has_order:
+        tensors["g_idx"] = groups.int()
+    return tensors, (codes - zeros[:, groups]) * scales[:, groups]
 
 
 def draw_awq(rows, columns):
-    codes, zeros, scales = draw_int4(rows, columns, has_zeros=True)
+    codes, zeros, scales = draw_integers(rows, columns, has_zeros=True)
     tensors = {
-        "qweight": pack_nibbles(codes.T, AWQ_ORDER),
-        "qzeros": pack_nibbles(zeros.T, AWQ_ORDER),
+        "qweight": pack_words(codes.T, order=AWQ_ORDER),
+        "qzeros": pack_words(zeros.T, order=AWQ_ORDER),
         "scales": scales.T.half(),
     }
     return tensors, (codes - spread(zeros, codes)) * spread(scales, codes)
 
 
-def draw_w4a16(rows, columns, *, has_zeros=False):
-    codes, zeros, scales = draw_int4(rows, columns, has_zeros)
+def draw_packed(rows, columns, *, has_zeros=False, bits=4, group=GROUP):
+    codes, zeros, scales = draw_integers(rows, columns, has_zeros, bits, group)
     tensors = {
-        "weight_packed": pack_nibbles(codes),
+        "weight_packed": pack_words(codes, bits),
         "weight_scale": scales.bfloat16(),
         "weight_shape": torch.tensor([rows, columns]),
     }
     if has_zeros:
-        tensors["weight_zero_point"] = pack_nibbles(zeros.T).T
+        tensors["weight_zero_point"] = pack_words(zeros.T, bits).T
     return tensors, (codes - spread(zeros, codes)) * spread(scales, codes)
 
 
@@ -148,10 +154,43 @@ def draw_mxfp4(experts, rows, columns):
     codes = torch.randint(16, (experts, rows, columns // 32, 32))
     exponents = torch.randint(-7, -4, codes.shape[:-1])
     tensors = {
-        "blocks": (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8),
+        "blocks": pack_pairs(codes),
         "scales": (exponents + 127).to(torch.uint8),
     }
     return tensors, (E2M1[codes] * 2.0 ** exponents[..., None]).flatten(-2)
+
+
+def draw_packed_mxfp4(rows, columns):
+    tensors, weights = draw_mxfp4(1, rows, columns)
+    values, scales = tensors["blocks"][0].flatten(1), tensors["scales"][0]
+    return {"weight_packed": values, "weight_scale": scales}, weights[0]
+
+
+def draw_mxfp8(rows, columns):
+    tensors, _ = draw_fp8(rows, columns, block=(1, 32))
+    codes, exponents = tensors["weight"], tensors["weight_scale"].log2().round()
+    tensors["weight_scale"] = (exponents + 127).to(torch.uint8)
+    return tensors, codes.float() * spread(2**exponents, codes)
+
+
+def draw_nvfp4(rows, columns, *, is_compressed=False):
+    """Each projection has a global scale of its own."""
+    codes = torch.randint(16, (rows, columns))
+    second = (0.5 + torch.rand(())) / 4096
+    first = (draw_scales(E2M1[codes], rows, columns // 16) / second).to(torch.float8_e4m3fn)
+    values, for_inputs = pack_pairs(codes), torch.tensor(0.01)
+    if is_compressed:
+        tensors = {"weight_packed": values, "weight_global_scale": 1 / second[None]}
+        tensors["input_global_scale"] = 1 / for_inputs[None]
+    else:
+        tensors = {"weight": values, "weight_scale_2": second, "input_scale": for_inputs}
+    return tensors | {"weight_scale": first}, E2M1[codes] * spread(first.float(), codes) * second
+
+
+def draw_w4afp8(rows, columns):
+    codes, _, scales = draw_integers(rows, columns, has_zeros=False, group=128)
+    signed = pack_pairs((codes - 8) % 16).view(torch.int8)
+    return {"weight": signed, "weight_scale_inv": scales}, (codes - 8) * spread(scales, codes)
 
 
 def configure_compressed(layout, weights, inputs=None):
@@ -174,17 +213,51 @@ def configure_w8a8(kind):
     )
 
 
-def configure_w4a16(is_symmetric):
-    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP}
-    return configure_compressed("pack-quantized", weights | {"symmetric": is_symmetric})
+def configure_packed(is_symmetric, bits=4, group=GROUP, inputs=None):
+    weights = {"num_bits": bits, "type": "int", "strategy": "group", "group_size": group}
+    return configure_compressed("pack-quantized", weights | {"symmetric": is_symmetric}, inputs)
+
+
+def configure_mx(layout, bits, inputs=None):
+    """By default, activations take the type of the weights."""
+    weights = {"num_bits": bits, "type": "float", "strategy": "group", "group_size": 32}
+    weights |= {"symmetric": True, "scale_dtype": "torch.uint8"}
+    return configure_compressed(layout, weights, inputs or weights | {"dynamic": True})
+
+
+def configure_compressed_nvfp4():
+    weights = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+    weights["symmetric"] = True
+    return configure_compressed("nvfp4-pack-quantized", weights, weights | {"dynamic": "local"})
+
+
+def configure_modelopt(algorithm, **settings):
+    settings |= {"quant_method": "modelopt", "quant_algo": algorithm}
+    return lambda others: {"ignore": others, **settings}
+
+
+def configure_mixed(*algorithms):
+    """One for each layer."""
+    layers = {f"model.layers.{i}.mlp.experts": {"quant_algo": a} for i, a in enumerate(algorithms)}
+    return configure_modelopt("MIXED_PRECISION", quantized_layers=layers)
+
+
+def configure_auto_round(others):
+    settings = {"bits": 4, "group_size": GROUP, "sym": True, "data_type": "int"}
+    settings |= {"packing_format": "auto_round:auto_gptq"}
+    floats = {name: {"bits": 16, "data_type": "float"} for name in others}
+    return {"quant_method": "auto-round", "extra_config": floats, **settings}
 
 
 def configure_fp8(**settings):
     return lambda others: {"quant_method": "fp8", "ignored_layers": others, **settings}
 
 
-def configure_gptq(is_reordered):
-    settings = {"bits": 4, "group_size": GROUP, "sym": True, "desc_act": is_reordered}
+def configure_gptq(is_reordered, bits=4):
+    settings = {"bits": bits, "group_size": GROUP, "sym": True, "desc_act": is_reordered}
+    if bits == 8:
+        # vLLM's `moe_wna16` would look for a kernel of 8 bits for these.
+        settings["dynamic"] = {r"-:.*(self_attn|mlp\.gate$)": {}}
     return lambda others: {"quant_method": "gptq", **settings}
 
 
@@ -194,30 +267,45 @@ def configure_awq(others):
 
 
 draw_fp8 = partial(draw_8_bit, dtype=torch.float8_e4m3fn)
-#: How to draw a matrix, and the `quantization_config` given the names of the other linear layers.
+draw_static_fp8 = partial(draw_fp8, block=(0, 0), is_static=True)
+FP8_TOKENS = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+#: How to draw a matrix, or one of each layer, and the `quantization_config` given the names of the
+#: other linear layers.
 FORMATS = {
     "fp8-block": (
         partial(draw_fp8, block=(128, 128), scale_name="weight_scale_inv"),
         configure_fp8(activation_scheme="dynamic", weight_block_size=[128, 128]),
     ),
     "fp8-tensor": (partial(draw_fp8, block=(0, 0)), configure_fp8(activation_scheme="dynamic")),
-    "fp8-static": (
-        partial(draw_fp8, block=(0, 0), is_static=True),
-        configure_fp8(activation_scheme="static"),
-    ),
+    "fp8-static": (draw_static_fp8, configure_fp8(activation_scheme="static")),
     "fp8-channel": (partial(draw_fp8, block=(1, 0)), configure_w8a8("float")),
     "int8": (partial(draw_8_bit, dtype=torch.int8, block=(1, 0)), configure_w8a8("int")),
     "gptq": (draw_gptq, configure_gptq(False)),
     "gptq-reordered": (partial(draw_gptq, is_reordered=True), configure_gptq(True)),
     "awq": (draw_awq, configure_awq),
-    "w4a16": (draw_w4a16, configure_w4a16(True)),
-    "w4a16-zeros": (partial(draw_w4a16, has_zeros=True), configure_w4a16(False)),
+    "w4a16": (draw_packed, configure_packed(True)),
+    "w4a16-zeros": (partial(draw_packed, has_zeros=True), configure_packed(False)),
     "mxfp4": (draw_mxfp4, lambda others: {"quant_method": "mxfp4"}),
+    "nvfp4": (draw_nvfp4, configure_modelopt("NVFP4", group_size=16)),
+    "ct-nvfp4": (partial(draw_nvfp4, is_compressed=True), configure_compressed_nvfp4()),
+    "modelopt-fp8": (draw_static_fp8, configure_modelopt("FP8")),
+    "modelopt-mixed": ((draw_static_fp8, draw_mxfp8), configure_mixed("FP8", "MXFP8")),
+    "ct-mxfp8": (draw_mxfp8, configure_mx("mxfp8-quantized", 8)),
+    "ct-mxfp4": (draw_packed_mxfp4, configure_mx("mxfp4-pack-quantized", 4)),
+    "ct-mxfp4-fp8": (draw_packed_mxfp4, configure_mx("mxfp4-pack-quantized", 4, FP8_TOKENS)),
+    "w8a16": (partial(draw_packed, bits=8), configure_packed(True, bits=8)),
+    "w4-fp8": (partial(draw_packed, group=128), configure_packed(True, 4, 128, FP8_TOKENS)),
+    "w4afp8": (draw_w4afp8, configure_fp8(quant_method="w4afp8")),
+    "gptq-int8": (partial(draw_gptq, bits=8), configure_gptq(False, bits=8)),
+    "auto-round": (partial(draw_gptq, has_order=False), configure_auto_round),
 }
+#: vLLM runs Qwen3 in these formats only with sizes that are multiples of 256.
+OTHER_HIDDEN = dict.fromkeys(["w4-fp8", "w4afp8", "ct-mxfp4", "ct-mxfp4-fp8"], 256)
 
 
-def draw_model(family):
-    config = transformers.AutoConfig.for_model(family, **SHARED_SETTINGS | FAMILIES[family])
+def draw_model(family, hidden):
+    settings = SHARED_SETTINGS | FAMILIES[family] | {"hidden_size": hidden}
+    config = transformers.AutoConfig.for_model(family, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for name, tensor in model.state_dict().items():
         drawn = torch.randn(tensor.shape)
@@ -229,7 +317,7 @@ def draw_model(family):
             # The same for every seed, as vLLM 0.26 does not reload them.
             drawn = torch.linspace(-1, 1, len(tensor))
         elif "embed" not in name:
-            drawn /= HIDDEN**0.5
+            drawn /= hidden**0.5
         tensor.copy_(drawn.bfloat16())
     return model
 
@@ -238,8 +326,9 @@ def quantise(exact, draw):
     """The tensors of the checkpoint. Those in `exact` become their values."""
     stored = {}
     for name, tensor in exact.items():
-        if re.search(r"\.experts\.\d+\.\w+\.weight$", name):
-            parts, exact[name] = draw(*tensor.shape)
+        if match := re.search(r"(\d+)\.\w+\.experts\.\d+\.\w+\.weight$", name):
+            own = draw if callable(draw) else draw[int(match[1])]
+            parts, exact[name] = own(*tensor.shape)
             stored |= {name.removesuffix("weight") + part: t for part, t in parts.items()}
         elif re.search(r"\.experts\.\w+_proj$", name):
             parts, weights = draw(*tensor.mT.shape)
@@ -277,7 +366,8 @@ class Checkpoint:
     def write(self, folder):
         """`model` is for the engine, and `exact` has the same weights in float32."""
         torch.manual_seed(self.seed)
-        draw_model(self.family).save_pretrained(folder / "exact")
+        hidden = OTHER_HIDDEN.get(self.format, HIDDEN)
+        draw_model(self.family, hidden).save_pretrained(folder / "exact")
         exact = load_file(folder / "exact/model.safetensors")
         exact = {name: tensor.clone() for name, tensor in exact.items()}
         config = json.loads((folder / "exact/config.json").read_text())

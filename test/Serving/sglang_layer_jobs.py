@@ -1,4 +1,4 @@
-"""Jobs on one of SGLang's `FusedMoE` layers, whose own Triton kernel gives the expected values."""
+"""Jobs on one of SGLang's `FusedMoE` layers. Most expected values are its Triton kernel's."""
 
 import logging
 import os
@@ -17,11 +17,14 @@ from sglang.srt.layers.moe.token_dispatcher import StandardDispatchOutput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeA2ABackend, initialize_moe_config
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+from sglang.srt.layers.quantization.gptq import GPTQMarlinMoEMethod
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
 from sglang.srt.lora.layers import FusedMoEWithLoRA
 from sglang.srt.runtime_context import SpawnRanks, get_flags, publish
 from sglang.srt.server_args import ServerArgs
 
-from moe_mlir import _sglang, _sglang_formula, _sglang_layers
+from checkpoints import FORMATS
+from moe_mlir import MoeError, _sglang, _sglang_formula, _sglang_layers
 from packing_on_cpu import treat_packing_as_compression
 
 EXPERTS, HIDDEN, WIDTH, TOP_K, TOKENS = 4, 256, 128, 3, 9
@@ -45,7 +48,7 @@ def draw_parameters(layer):
         parameter.data.copy_(drawn)
 
 
-def make_layer(server=None, quantization=None, **settings):
+def make_layer(server=None, quantization=None, load=draw_parameters, **settings):
     logging.basicConfig(level=logging.INFO, force=True)
     arguments = ServerArgs(model_path="dummy", device="cpu", **server or {})
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
@@ -58,7 +61,8 @@ def make_layer(server=None, quantization=None, **settings):
     usual = {"layer_id": 0, "top_k": TOP_K, "params_dtype": torch.float16, "inplace": False}
     layer = FusedMoE(**sizes | usual | settings)
     torch.manual_seed(0)
-    draw_parameters(layer)
+    _sglang._after_building(None, layer)
+    load(layer)
     layer.quant_method.process_weights_after_loading(layer)
     return layer
 
@@ -70,15 +74,23 @@ def draw_inputs(tokens=TOKENS, top_k=TOP_K):
     return torch.randn(tokens, HIDDEN).half(), routing
 
 
+def find_triton_weights(layer, dispatched):
+    method = layer.quant_method
+    if type(method).__name__ != "ModelOptFp8MoEMethod":
+        return method.get_triton_quant_info(layer)
+    with mock.patch.object(method.runner, "run", lambda _, weights: weights):
+        return method.apply(layer, dispatched)
+
+
 def run_triton(layer, tokens, routing):
     """SGLang's path for a GPU."""
-    weights = layer.quant_method.get_triton_quant_info(layer)
+    dispatched = StandardDispatchOutput(tokens.clone(), None, routing)
+    weights = find_triton_weights(layer, dispatched)
     if weights.use_fp8_w8a8 and weights.w2_scale.dim() == 1 and weights.a2_scale is None:
         # Triton then gives each token a scale, as we do, and not one to the whole batch.
         weights.per_channel_quant = True
         weights.w13_scale = weights.w13_scale[:, None].repeat(1, 2 * WIDTH)
         weights.w2_scale = weights.w2_scale[:, None].repeat(1, HIDDEN)
-    dispatched = StandardDispatchOutput(tokens.clone(), None, routing)
     settings = layer.moe_runner_config
     # That of a rank's share, which alone applies `swiglu_limit` without a native kernel.
     share = mock.patch.object(settings, "num_experts", None)
@@ -126,6 +138,82 @@ def compare(*, device="cpu", keeps_weights=False, interleaves=False, **settings)
     take_over(layer.to(device), device)
     routing = StandardTopKOutput(*(x.to(device) for x in routing[:2]), None)
     return run_ours(layer, tokens.to(device), routing).cpu(), expected
+
+
+def load_checkpoint(layer, format):
+    """Through SGLang's loader. Returns the weights of w1, w3 and w2, in float32."""
+    exact = []
+    shapes = {"w1": (WIDTH, HIDDEN), "w3": (WIDTH, HIDDEN), "w2": (HIDDEN, WIDTH)}
+    for shard, shape in shapes.items():
+        drawn = [FORMATS[format][0](*shape) for _ in range(EXPERTS)]
+        exact.append(torch.stack([weights for _, weights in drawn]))
+        for expert, (tensors, _) in enumerate(drawn):
+            for suffix, tensor in tensors.items():
+                name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
+                parameter = getattr(layer, name)
+                parameter.weight_loader(parameter, tensor, name, shard, expert)
+    return exact
+
+
+def make_packed_layer(format, device="cpu", **settings):
+    """With the formula of a GPU, on any device. Also returns its weights."""
+    exact = []
+
+    def load(layer):
+        exact.extend(load_checkpoint(layer, format))
+        layer.to(device)
+
+    def describe_config(layer, format, device):
+        return _sglang_formula.describe_marlin_config(layer, format, torch.device("cuda"))
+
+    settings = {"server": {"moe_runner_backend": "marlin"} if format == "nvfp4" else {}} | settings
+    # As in the models that keep compressed-tensors' names for MXFP4.
+    settings["serves_fused_mxfp4"] = False
+    with mock.patch.object(_sglang_layers, "describe_marlin_config", describe_config):
+        layer = make_layer(quantization=configure(format), load=load, **settings)
+    take_over(layer, device)
+    return layer, exact
+
+
+def configure(format):
+    config = FORMATS[format][1]([])
+    names = {"modelopt": "modelopt_fp4", "gptq": "gptq_marlin"}
+    return config | {"quant_method": names.get(config["quant_method"], config["quant_method"])}
+
+
+def compare_packed(*, format, device="cpu", is_updated=False, **settings):
+    """Our output, and that of the exact weights. Nothing follows an update."""
+    layer, (w1, w3, w2) = make_packed_layer(format, device, routed_scaling_factor=2.5, **settings)
+    if is_updated:
+        w1, w3, w2 = load_checkpoint(layer, format)
+    tokens, (weights, ids, _) = draw_inputs()
+    gate, up = (torch.einsum("tkih,th->tki", w[ids], tokens.float()) for w in (w1, w3))
+    inner = torch.nn.functional.silu(gate) * up
+    expected = 2.5 * torch.einsum("tk,tkhi,tki->th", weights * (ids >= 0), w2[ids], inner)
+    if layer.should_fuse_routed_scaling_factor_in_topk:
+        weights = 2.5 * weights
+    routing = StandardTopKOutput(weights.to(device), ids.to(device), None)
+    return run_ours(layer, tokens.to(device), routing).cpu(), expected.half()
+
+
+def call_packed_with_another_top_k():
+    """The output for no tokens, and the error for some."""
+    layer, _ = make_packed_layer("nvfp4")
+    output = run_ours(layer, *draw_inputs(0, top_k=2))
+    try:
+        return output, run_ours(layer, *draw_inputs(top_k=2))
+    except MoeError as error:
+        return output, str(error)
+
+
+def offer_for_marlin(*, format, **settings):
+    """How often SGLang rearranged the layer, and whether it still runs it."""
+    with (
+        mock.patch.object(ModelOptNvFp4FusedMoEMethod, "process_weights_after_loading") as nvfp4,
+        mock.patch.object(GPTQMarlinMoEMethod, "process_weights_after_loading") as gptq,
+    ):
+        layer, _ = make_packed_layer(format, **settings)
+    return nvfp4.call_count + gptq.call_count, "run_moe_core" not in vars(layer)
 
 
 def replace_parameters():

@@ -103,7 +103,6 @@ def adapt_sglang():
         importlib.import_module(f"sglang.srt.{name}")
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
     from sglang.srt.layers.quantization import fp8
-    from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
     from sglang.srt.models.registry import ModelRegistry
 
     for name in MODELS:
@@ -119,9 +118,27 @@ def adapt_sglang():
         setattr(fused_moe, name, inspect.unwrap(getattr(fused_moe, name)))
     # fp8 is loaded as for a GPU. In float32 nothing else is rounded, so comparisons are tight.
     fp8._is_cpu = False
-    for config in fp8.Fp8Config, compressed_tensors.CompressedTensorsConfig:
+
+
+def choose_methods_of_hopper():
+    """Those for Marlin only create and load weights here."""
+    from sglang.srt.layers import quantization
+    from sglang.srt.layers.quantization import auto_round, marlin_utils, modelopt_quant
+    from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
+    from sglang.srt.layers.quantization.gptq import gptq
+
+    methods = quantization.CPU_QUANTIZATION_METHODS
+    for name in "modelopt", "modelopt_fp8", "modelopt_fp4", "gptq_marlin":
+        methods[name] = quantization.QUANTIZATION_METHODS[name]
+    for config in methods.values():
         config.get_supported_act_dtypes = lambda *_: [torch.float16, torch.bfloat16, torch.float32]
-    compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
+    compressed_tensors.CompressedTensorsConfig._check_scheme_supported = (
+        lambda _, capability, **__: capability <= 90
+    )
+    auto_round._is_cpu = False
+    for module in marlin_utils, gptq:
+        module.check_marlin_supported = lambda *_, **__: True
+    modelopt_quant.scaled_fp8_quant = quantise_tensor
 
 
 # SGLang would otherwise import the kernels of a GPU that it finds.
@@ -129,4 +146,5 @@ is_available, torch.cuda.is_available = torch.cuda.is_available, lambda: False
 replace_native_kernels()
 mend_interpreter()
 adapt_sglang()
+choose_methods_of_hopper()
 torch.cuda.is_available = is_available

@@ -87,6 +87,21 @@ def test_engine_serves_fp8(serve, format):
     assert f"{OURS}: e4m3, in place" in log
 
 
+def test_engine_serves_nvfp4_on_two_ranks(serve):
+    layers, log = serve(Checkpoint(format="nvfp4"), moe_runner_backend="marlin", tp_size=2)
+    assert len(layers) == LAYERS * 2
+    assert f"{OURS}: NVFP4, packed" in log
+
+
+@pytest.mark.parametrize(
+    ("format", "label", "loads"), [("ct-nvfp4", "NVFP4", 2), ("auto-round", "GPTQ", 1)]
+)
+def test_engine_serves_packed_weights(serve, format, label, loads):
+    layers, log = serve(*(Checkpoint(format=format, seed=seed) for seed in range(loads)))
+    assert len(layers) == LAYERS
+    assert f"{OURS}: {label}, packed" in log
+
+
 @pytest.mark.parametrize("shared", [0, 1], ids=["apart", "fused"])
 def test_engine_scales_once_beside_a_shared_expert(serve, shared):
     layers, _ = serve(Checkpoint("glm4_moe"), disable_shared_experts_fusion=not shared)
@@ -137,6 +152,7 @@ FP8_LAYERS = {
     "channel": {"quantization": {"quant_method": "w8a8_fp8"}},
     "static": {"quantization": FP8["fp8-static"]},
     "tensor": {"quantization": FP8["fp8-tensor"]},
+    "modelopt": {"quantization": {"quant_method": "modelopt_fp8", "quant_algo": "FP8"}},
 }
 
 
@@ -156,6 +172,50 @@ def test_layer_reads_fp8_as_triton_does(run, device, name):
     outputs, _ = run("compare", device=device, **FP8_LAYERS[name])
     # Hopper's tensor cores keep fewer bits of an fp8 sum than a CPU does.
     assert_close(*outputs, is_fp8=True, median=2e-3 if device == "cpu" else 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("format", "label", "is_updated"),
+    [
+        ("nvfp4", "NVFP4", True),
+        ("ct-nvfp4", "NVFP4", True),
+        ("ct-mxfp4", "MXFP4", False),
+        ("w8a16", "W8A16", True),
+        ("w4a16", "W4A16", False),
+        ("gptq-int8", "GPTQ", False),
+    ],
+)
+def test_layer_takes_the_place_of_marlin(run, device, format, label, is_updated):
+    outputs, log = run("compare_packed", device=device, format=format, is_updated=is_updated)
+    assert_close(*outputs)
+    assert f"moe_mlir runs experts: {label}, packed" in log
+
+
+def test_packed_layer_refuses_a_call_that_it_cannot_run(run):
+    (idle, error), _ = run("call_packed_with_another_top_k")
+    assert idle.shape == (0, 256)
+    assert "takes no call with another top_k than the layer's" in error
+
+
+MARLIN_REFUSALS = {
+    "an activation order": {"format": "gptq-reordered"},
+    "the memory saver": {"format": "gptq", "server": {"enable_memory_saver": True}},
+    "LoRA is enabled": {"format": "gptq", "server": {"enable_lora": True}},
+    "the load format is sharded_state": {
+        "format": "gptq",
+        "server": {"load_format": "sharded_state"},
+    },
+    "whether its gate is interleaved": {"format": "nvfp4"} | GPT_OSS,
+    "without gemm1_alpha": {"format": "nvfp4", "gemm1_clamp_limit": 1.5},
+}
+
+
+@pytest.mark.parametrize("reason", MARLIN_REFUSALS)
+def test_unsupported_layer_is_left_to_marlin(run, reason):
+    outcome, log = run("offer_for_marlin", **MARLIN_REFUSALS[reason])
+    assert outcome == (1, True)
+    (line,) = (line for line in log.splitlines() if "moe_mlir leaves experts" in line)
+    assert reason in line
 
 
 def test_layer_follows_a_replaced_parameter(run):

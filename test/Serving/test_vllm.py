@@ -51,6 +51,8 @@ EPLB = EP | {
 RETURNED_IDS = {"enable_return_routed_experts": True, "enable_prefix_caching": True}
 #: On a GPU, vLLM 0.36 needs a newer torch to compile. It can capture whole forwards without that.
 COMPILATION = {"0.26": {}, "0.36": {"mode": 0, "cudagraph_mode": "FULL"}}
+#: The formats that a release refuses, or takes for another.
+LACKED = {"0.26": ("w4afp8", "ct-mxfp4-fp8"), "0.36": ("gptq-reordered",)}
 
 
 def ask_for_graphs(version):
@@ -60,8 +62,8 @@ def ask_for_graphs(version):
 
 
 def list_formats(version):
-    """vLLM 0.36 refuses GPTQ's activation order."""
-    return [format for format in FORMATS if version == "0.26" or format != "gptq-reordered"]
+    """The mixed checkpoint has a layer of ModelOpt's fp8."""
+    return [format for format in FORMATS if format not in ("modelopt-fp8", *LACKED[version])]
 
 
 def make_shared_job(version, format=None, **settings):
@@ -86,10 +88,14 @@ def list_model_jobs(version):
         "llama4": Job(Checkpoint("llama4_text"), ours="experts", says="CustomRoutingRouter"),
         "lora": Job(ours=None, says="LoRA", arguments={"enable_lora": True}),
         "wna16": make_format_job("awq", arguments={"quantization": "moe_wna16"}),
+        "wna16-int8": make_format_job("gptq-int8", arguments={"quantization": "moe_wna16"}),
     }
     for format in list_formats(version):
-        steps = CHANGES if format in ("fp8-block", "gptq", "mxfp4") else ()
+        steps = CHANGES if format in ("fp8-block", "gptq", "mxfp4", "ct-nvfp4") else ()
         jobs[format] = make_format_job(format, steps=steps)
+    # vLLM cannot run a padded layer to which the model gives its gate, as Qwen3 does.
+    padded = {"steps": ("reload",), "is_padded": True, "ours": "routing", "says": "NVFP4"}
+    jobs["nvfp4"] = Job(Checkpoint("mixtral", "nvfp4"), **padded)
     return jobs
 
 
@@ -115,6 +121,7 @@ def list_rank_jobs(version):
         "tp-fp8": make_format_job("fp8-block", arguments=TP),
         "tp-awq": make_format_job("awq", arguments=TP),
         "tp-mxfp4": make_format_job("mxfp4", arguments=TP),
+        "tp-nvfp4": make_format_job("nvfp4", arguments=TP),
         "ep-w4a16": make_format_job("w4a16-zeros", arguments=EP),
         "dp": make_shared_job(version, arguments=DP, **dispatched),
         "dp-ep": Job(arguments=DP | {"enable_expert_parallel": True}, **dispatched),
@@ -142,6 +149,7 @@ def list_graph_jobs(version):
         "shared": make_shared_job(version, **settings),
         "fp8": make_format_job("fp8-block", **settings),
         "awq": make_format_job("awq", **settings),
+        "nvfp4": make_format_job("nvfp4", **settings),
         # vLLM 0.26 does not reload gpt-oss's attention sinks, so they must not be discarded.
         "mxfp4": make_format_job("mxfp4", **settings | {"steps": ("sleep", *CHANGES)}),
     }
@@ -236,6 +244,8 @@ def test_settings_are_honoured(engine):
         ("clamped gelu", "the activation gelu, swiglu_limit=7.0"),
         ("silu with alpha", "the activation silu, swiglu_alpha=2.0"),
         ("other limit", "the activation swigluoai, swiglu_limit=5.0"),
+        ("strict", "VLLM_STRICT_QUANT_SCHEME asks for activations of 4 bits"),
+        ("marlin inputs", "VLLM_MARLIN_INPUT_DTYPE asks for quantised activations"),
         ("subclass", "what OtherExperts changes"),
         ("dispatcher", "the dispatcher flashinfer_nvlink_one_sided"),
         ("elastic", "elastic expert parallelism"),

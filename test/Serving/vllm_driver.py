@@ -5,6 +5,7 @@ saves what each shows as FOLDER/NAME.RANK.pt. It judges nothing.
 """
 
 import collections
+import contextlib
 import json
 import logging
 import os
@@ -25,6 +26,7 @@ from packing_on_cpu import treat_packing_as_compression
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 RECORDED_ROWS = 64
+PADDING = 128
 
 
 class Observer:
@@ -118,16 +120,37 @@ def observe(llm, observer, job):
     }
 
 
-def reload(llm, folder):
-    """vLLM takes fresh memory for it, which here holds NaN in every type."""
-    allocate = torch.empty_strided
+def use_stale_memory(name):
+    """What torch's function of that name allocates then holds NaN in every type."""
+    allocate = getattr(torch, name)
 
     def allocate_used(*args, **settings):
         tensor = allocate(*args, **settings)
         tensor.untyped_storage().fill_(255)
         return tensor
 
-    with mock.patch.object(torch, "empty_strided", allocate_used):
+    return mock.patch.object(torch, name, allocate_used)
+
+
+@contextlib.contextmanager
+def pad_layers():
+    from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+
+    def pad(method, hidden, width, *_):
+        return hidden + PADDING, width
+
+    with (
+        mock.patch.object(FusedMoEMethodBase, "maybe_roundup_sizes", pad),
+        mock.patch.object(
+            RoutedExperts, "__init__", use_stale_memory("empty")(RoutedExperts.__init__)
+        ),
+    ):
+        yield
+
+
+def reload(llm, folder):
+    """vLLM takes fresh memory for it."""
+    with use_stale_memory("empty_strided"):
         llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
 
 
@@ -169,7 +192,8 @@ def discard(llm, folder):
 
 
 def run(job, observer):
-    llm = vllm.LLM(**job["arguments"])
+    with pad_layers() if job["is_padded"] else contextlib.nullcontext():
+        llm = vllm.LLM(**job["arguments"])
     try:
         result = {"calls while loading": dict(observer.calls)}
         result["loaded"] = observe(llm, observer, job)

@@ -20,6 +20,19 @@ PARTS = {
     "routing": (2, "experts and routing"),
     "experts": (3, "experts only"),
 }
+#: What the log calls some of the formats.
+LABELS = {
+    "nvfp4": "NVFP4, packed",
+    "ct-nvfp4": "NVFP4, packed",
+    "modelopt-mixed": ("fp8 by tensor, in place", "MXFP8, in place"),
+    "ct-mxfp8": "MXFP8, in place",
+    "ct-mxfp4": "MXFP4, packed",
+    "ct-mxfp4-fp8": "MXFP4 with fp8 activations, packed",
+    "w8a16": "W8A16, packed",
+    "w4-fp8": "int4 with fp8 activations, packed",
+    "w4afp8": "int4 with fp8 activations, packed",
+    "auto-round": "GPTQ, packed",
+}
 ARGUMENTS = {
     "max_model_len": 64,
     "max_num_batched_tokens": 64,
@@ -45,12 +58,14 @@ class Job:
     dtype: str = "float32"
     #: A key of `PARTS`, or None for a layer that is left to vLLM.
     ours: str | None = "gate"
-    #: Further words that the log must have.
-    says: str = ""
+    #: Further words that the log must have, or those of each layer's own line.
+    says: str | tuple[str, ...] = ""
     #: Of vllm_driver.py. `reload`, `load` and `discard` load the checkpoint of another seed.
     steps: tuple[str, ...] = ()
     #: Whether the engine then builds the layers of vllm_layers.py.
     tries_settings: bool = False
+    #: Whether vLLM pads the hidden size, as it does for DeepEP.
+    is_padded: bool = False
     arguments: dict = dataclasses.field(default_factory=dict)
     environment: dict = dataclasses.field(default_factory=dict)
 
@@ -62,7 +77,7 @@ class Job:
     def tolerance(self):
         """Of a token's relative error. e4m3 has 3 bits of fraction, and is rounded to twice."""
         format = self.checkpoint.format or ""
-        if format.startswith("fp8"):
+        if "fp8" in format or format == "modelopt-mixed":
             return 0.07
         return 0.03 if format == "int8" else {"bfloat16": 0.01, "float16": 0.002}[self.dtype]
 
@@ -75,7 +90,7 @@ def make_format_job(format, **settings):
     """Only gpt-oss comes in MXFP4, and its model computes the logits."""
     if format == "mxfp4":
         return Job(Checkpoint("gpt_oss", format), **{"ours": "routing"} | settings)
-    return Job(Checkpoint("qwen3_moe", format), **settings)
+    return Job(Checkpoint("qwen3_moe", format), **{"says": LABELS.get(format, "")} | settings)
 
 
 def make_cases(groups):
@@ -139,6 +154,7 @@ class Engine:
             "environment": job.environment,
             "steps": job.steps,
             "tries_settings": job.tries_settings,
+            "is_padded": job.is_padded,
             "other_model": str(self._write(job.other_checkpoint) / "model") if reloads else None,
             "prompts": [job.get_prompts(rank) for rank in range(self._ranks)],
             "new_tokens": NEW_TOKENS,
@@ -153,13 +169,7 @@ class Engine:
 
     def check(self, name, is_replayed=False):
         job = self._jobs[name]
-        (line,) = self.get_result(name)["log"]
-        if job.ours:
-            assert line.startswith("moe_mlir runs model.layers.{0-1}.")
-            assert f"; {PARTS[job.ours][1]}" in line
-        else:
-            assert line.startswith("moe_mlir leaves model.layers.{0-1}.mlp.experts to vLLM: ")
-        assert job.says in line
+        check_log(job, self.get_result(name)["log"])
         reference = load_reference(self._write(job.checkpoint))
         for step in "loaded", *job.steps:
             if step in ("reload", "load", "discard"):
@@ -178,6 +188,17 @@ class Engine:
                 assert len(result[step]["rows"]) == LAYERS
                 for layer, (tokens, output) in enumerate(result[step]["rows"]):
                     check_block(reference, layer, tokens, output, job.tolerance)
+
+
+def check_log(job, lines):
+    expected = [("{0-1}", job.says)] if isinstance(job.says, str) else enumerate(job.says)
+    for line, (layers, words) in zip(lines, expected, strict=True):
+        if job.ours:
+            assert line.startswith(f"moe_mlir runs model.layers.{layers}.")
+            assert f"; {PARTS[job.ours][1]}" in line
+        else:
+            assert line.startswith(f"moe_mlir leaves model.layers.{layers}.mlp.experts to vLLM: ")
+        assert words in line
 
 
 def check_calls(job, result, step, is_replayed):

@@ -7,10 +7,12 @@ import contextlib
 from unittest import mock
 
 import torch
+from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import activation, fused_moe
 from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 
 from vllm_on_cpu import is_old
 
@@ -62,7 +64,11 @@ def list_refused(config):
     """By name, the settings of a layer and any changes to the engine's."""
     parallel = config.parallel_config
     one_sided = {"enable_expert_parallel": True, "all2all_backend": "flashinfer_nvlink_one_sided"}
+    nvfp4 = {"quant_config": ModelOptNvFp4Config(is_checkpoint_nvfp4_serialized=True)}
     return {
+        # Each release has only one of these two.
+        "strict": (nvfp4, (envs, {"VLLM_STRICT_QUANT_SCHEME": True, "create": True})),
+        "marlin inputs": (nvfp4, (envs, {"VLLM_MARLIN_INPUT_DTYPE": "fp8", "create": True})),
         "clamped gelu": ({"activation": "gelu", "swiglu_limit": 7.0}, None),
         "silu with alpha": ({"swiglu_alpha": 2.0}, None),
         "other limit": ({"activation": "swigluoai", "swiglu_limit": 5.0}, None),

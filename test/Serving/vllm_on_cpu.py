@@ -158,12 +158,23 @@ def choose_kernels():
 
     floats = choose("unquantized", "UnquantizedMoeBackend", "TRITON")
     replace(f"{MOE}.unquantized_fused_moe_method", select_unquantized_moe_backend=floats)
-    for module in f"{QUANTISATION}.fp8", f"{COMPRESSED}_w8a8_fp8":
-        replace(module, select_fp8_moe_backend=choose("fp8", "Fp8MoeBackend", "TRITON"))
+    modelopt, fp8 = f"{QUANTISATION}.modelopt", choose("fp8", "Fp8MoeBackend", "TRITON")
+    for module in f"{QUANTISATION}.fp8", f"{COMPRESSED}_w8a8_fp8", modelopt:
+        replace(module, select_fp8_moe_backend=fp8)
+    for module in f"{COMPRESSED}_w8a8_mxfp8", modelopt:
+        replace(module, select_mxfp8_moe_backend=choose("fp8", "Fp8MoeBackend", "MARLIN"))
+    for module in f"{COMPRESSED}_w4a4_nvfp4", modelopt:
+        replace(module, select_nvfp4_moe_backend=choose("nvfp4", "NvFp4MoeBackend", "MARLIN"))
+    w4a8 = choose("w4a8", "W4A8MoeBackend", "CUTLASS")
+    replace(f"{COMPRESSED}_w4a8_fp8", select_w4a8_moe_backend=w4a8)
     int8 = choose("int8", "Int8MoeBackend", "TRITON")
     replace(f"{COMPRESSED}_w8a8_int8", select_int8_moe_backend=int8)
     mxfp4 = choose("mxfp4", "Mxfp4MoeBackend", "MARLIN")
-    replace(f"{QUANTISATION}.mxfp4", select_mxfp4_moe_backend=mxfp4)
+    replace(
+        f"{QUANTISATION}.mxfp4",
+        select_mxfp4_moe_backend=mxfp4,
+        select_deepseek_v4_mxfp4_moe_backend=mxfp4,
+    )
     for module in (
         f"{QUANTISATION}.auto_gptq",
         f"{QUANTISATION}.auto_awq",
@@ -175,8 +186,18 @@ def choose_kernels():
             select_wna16_moe_backend=choose("int_wna16", "WNA16MoEBackend", "MARLIN"),
             marlin_make_workspace_new=lambda *_: None,
         )
-    not_a_cpu = types.SimpleNamespace(is_cpu=lambda: False)
-    replace(f"{MOE}.router.router_factory", current_platform=not_a_cpu)
+
+
+def hide_the_cpu():
+    """From the code that chooses routers and quantisation methods."""
+    not_a_cpu = types.SimpleNamespace(is_cpu=lambda: False, is_xpu=lambda: False)
+    auto_round = f"{QUANTISATION}.inc.schemes.inc_wna16_{'scheme' if is_old() else 'moe'}"
+    for module in f"{MOE}.router.router_factory", auto_round:
+        replace(module, current_platform=not_a_cpu)
+    if is_old():
+        module = importlib.import_module(f"{QUANTISATION}.compressed_tensors.compressed_tensors")
+        config = module.CompressedTensorsConfig
+        config._is_fp8_w4a8_sm90 = staticmethod(config._is_fp8_w4a8)
 
 
 def allow_float32():
@@ -190,6 +211,9 @@ def allow_float32():
         ("auto_gptq", "AutoGPTQConfig"),
         ("auto_awq", "AutoAWQConfig"),
         ("moe_wna16", "MoeWNA16Config"),
+        ("modelopt", "ModelOptNvFp4Config"),
+        ("modelopt", "ModelOptMixedPrecisionConfig"),
+        ("inc.inc", "INCConfig"),
     ):
         config = getattr(importlib.import_module(f"{QUANTISATION}.{module}"), name)
         config.get_supported_act_dtypes = staticmethod(lambda: dtypes)
@@ -266,4 +290,5 @@ def install():
     adapt_workers()
     replace_ops()
     choose_kernels()
+    hide_the_cpu()
     allow_float32()
