@@ -13,6 +13,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 from moe_mlir._hf_experts import NAME
 from moe_mlir._hf_formats import Mxfp4Loader
+from moe_mlir._hf_misread import check_config, check_dropped_tensors, check_loaded
 from moe_mlir._hf_models import (
     can_call_us,
     check_model,
@@ -57,11 +58,13 @@ def _refuse_closed_experts(self: Any) -> None:
 
 @functools.wraps(_from_pretrained)
 def _load(cls: type, *args: Any, **kwargs: Any) -> Any:
-    result = _from_pretrained(cls, *args, **kwargs)
-    model = result[0] if isinstance(result, tuple) else result
+    wants_report = kwargs.pop("output_loading_info", False)
+    model, report = _from_pretrained(cls, *args, output_loading_info=True, **kwargs)
     if _runs_us(model):
+        check_loaded(model)
+        check_dropped_tensors(model, report["unexpected_keys"])
         _adopt(model)
-    return result
+    return (model, report) if wants_report else model
 
 
 @functools.wraps(_from_config)
@@ -76,6 +79,7 @@ def _make(cls: type, *args: Any, **kwargs: Any) -> Any:
 @functools.wraps(set_implementation)
 def _switch(self: Any, experts_implementation: object) -> None:
     if _names_us(experts_implementation) and not _runs_us(self):
+        check_loaded(self)
         _adopt(self)
     set_implementation(self, experts_implementation)
 
@@ -96,8 +100,11 @@ def _choose_quantizer(config: Any, wanted: Any, device_map: Any, *rest: Any, **m
             return Mxfp4Loader(merged), config, device_map
     text = config.get_text_config(decoder=True)
     stored = stored or getattr(text, "quantization_config", None)
+    is_ours = NAME in (config._experts_implementation, text._experts_implementation)
+    if is_ours:
+        check_config(config)
     quantizer, config, device_map = _get_hf_quantizer(config, wanted, device_map, *rest, **more)
-    if stored and NAME in (config._experts_implementation, text._experts_implementation):
+    if stored and is_ours:
         keep_experts_quantised(quantizer, dict(stored))
     return quantizer, config, device_map
 

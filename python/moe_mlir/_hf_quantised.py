@@ -32,6 +32,7 @@ class Layout:
     floats: dict[str, tuple[str, torch.Size]]
     format: Format
     sources: tuple[Source, ...]
+    is_packed: bool
 
     def read(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         return {
@@ -46,7 +47,7 @@ def describe_quantised(experts: nn.Module, layout: Layout) -> ExpertsConfig:
     return ExpertsConfig(
         top_k=1,
         activation=trace_activation(_imitate(experts, layout, floats)),
-        packed=layout.format.codec == "int4",
+        packed=layout.is_packed,
         format=layout.format,
     )
 
@@ -132,7 +133,9 @@ class ByteExperts(QuantisedExperts):
         return self._moe_mlir.run(self, tokens, ids, weights)
 
 
-class Int4Experts(QuantisedExperts, PackedExperts):
+class WordExperts(QuantisedExperts, PackedExperts):
+    """Of integers that share an int32, which are packed."""
+
     def _view(self, name: str, tensor: Tensor) -> Tensor:
         sources = self._moe_mlir_layout.sources
         return tensor.mT if any(s.name == name and s.is_transposed for s in sources) else tensor
@@ -155,8 +158,8 @@ def make_quantised(experts: nn.Module, layout: Layout, parameters: dict[str, Ten
     for name, tensor in parameters.items():
         setattr(experts, name, nn.Parameter(tensor, requires_grad=False))
     experts._moe_mlir_layout = layout
-    if layout.format.codec == "int4":
-        set_class(experts, Int4Experts)
+    if layout.is_packed:
+        set_class(experts, WordExperts)
         setattr(experts, STATE, PackedState({s.name: s.attribute for s in layout.sources}, None))
     else:
         set_class(experts, ByteExperts)

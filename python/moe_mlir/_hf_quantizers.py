@@ -58,8 +58,9 @@ def _find_part(projections: list[Stored], suffix: str) -> Tensor:
 
 def _check_shape(name: str, values: Tensor, scheme: Scheme, shape: tuple[int, ...]) -> None:
     found = list((values.mT if scheme.is_transposed else values).shape)
-    if scheme.format.codec == "int4":
-        found[1 if scheme.format.packing == "awq" else 2] *= 8
+    if scheme.is_in_words:
+        count = 8 if scheme.format.codec == "int4" else 4
+        found[1 if scheme.format.packing == "awq" else 2] *= count
     if found != list(shape):
         raise Unsupported(f"the checkpoint gives {name} the shape {found}, and not {list(shape)}")
 
@@ -99,7 +100,7 @@ def _plan_experts(
                 sources.append(Source(ours + part.role, 0, attribute, is_transposed))
     if experts.is_transposed or experts.has_bias or not experts.is_concatenated:
         raise Unsupported("transformers has them transposed, interleaved or with biases")
-    layout = Layout(type(experts), floats, scheme.format, tuple(sources))
+    layout = Layout(type(experts), floats, scheme.format, tuple(sources), scheme.is_in_words)
     try:
         config = describe_quantised(experts, layout)
         check_support(experts, layout.read(parameters), config, "cpu", None)
@@ -234,6 +235,8 @@ class CompressedTensorsLoader(_Loader, CompressedTensorsHfQuantizer):
         config = self.quantization_config.quantization_config
         # It has one scheme for all experts, and reads neither zero points nor an order.
         weights, find_group = get_experts_scheme(config).weights, _hf_schemes.match_groups(config)
+        if _hf_schemes.has_exponents(weights):
+            return False
         is_fp8 = weights is not None and (weights.type, weights.num_bits) == ("float", 8)
         needed = {"weight" if is_fp8 else "weight_packed", "weight_scale"}
         known = needed | IDLE_SUFFIXES | {"weight_shape", "input_scale"}

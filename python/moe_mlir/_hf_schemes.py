@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import torch
+
 from moe_mlir._config import Format
 from moe_mlir._engine import Unsupported
+from moe_mlir._engine_weights import make_integer_format
 
 
 class Part(NamedTuple):
@@ -26,6 +29,8 @@ class Scheme:
     parts: tuple[Part, ...]
     #: Whether a checkpoint has the input before the output.
     is_transposed: bool = False
+    #: Whether several values share an int32. No kernel reads those in place.
+    is_in_words: bool = False
 
 
 #: Gives the scheme of a quantised projection, by its name in the checkpoint.
@@ -47,7 +52,9 @@ def find_refused_key(stored: Mapping[str, Any]) -> str | None:
 def _require(settings: Any, owner: str, **allowed: tuple[object, ...]) -> None:
     for key, values in allowed.items():
         if (found := getattr(settings, key)) not in values:
-            raise Unsupported(f"no kernel has {owner}{key} = {getattr(found, 'value', found)}")
+            raise Unsupported(
+                f"the integration has no kernel for {owner}{key} = {getattr(found, 'value', found)}"
+            )
 
 
 def _describe_inputs(inputs: Any) -> dict[str, Any]:
@@ -60,6 +67,11 @@ def _describe_inputs(inputs: Any) -> dict[str, Any]:
     )
     group = inputs.group_size if inputs.strategy == "group" else 0
     return {"inputs": _BYTE_CODECS[inputs.type], "input_group": group}
+
+
+def has_exponents(weights: Any) -> bool:
+    """Whether the scales are E8M0, as in MXFP4 and MXFP8."""
+    return getattr(weights, "scale_dtype", None) is torch.uint8
 
 
 def _describe_group(group: Any, layout: str) -> Scheme:
@@ -75,11 +87,13 @@ def _describe_group(group: Any, layout: str) -> Scheme:
         "block": tuple(weights.block_structure or ()),
     }
     _require(weights, "weights.", dynamic=(False,), strategy=tuple(blocks))
+    if has_exponents(weights):
+        raise Unsupported("the integration has no kernel for weights.scale_dtype = torch.uint8")
     parts = [Part("weight_scale", "_scales")]
     codec: Literal["e4m3", "int8", "int4"]
     if layout == "pack-quantized":
-        _require(weights, "weights.", type=("int",), num_bits=(4,))
-        codec = "int4"
+        _require(weights, "weights.", type=("int",), num_bits=(4, 8))
+        codec = "int4" if weights.num_bits == 4 else "int8"
         parts += [Part("weight_packed", ""), Part("weight_shape", None)]
         if not weights.symmetric:
             _require(weights, "zero points with weights.", strategy=("channel", "group"))
@@ -89,13 +103,13 @@ def _describe_group(group: Any, layout: str) -> Scheme:
         codec = _BYTE_CODECS[weights.type]
         parts.append(Part("weight", ""))
     else:
-        raise Unsupported(f"no kernel has format = {layout}")
+        raise Unsupported(f"the integration has no kernel for format = {layout}")
     if weights.actorder in ("group", "dynamic"):
         parts.append(Part("weight_g_idx", "_groups", "equal"))
     if inputs is not None and not inputs.dynamic:
         parts.append(Part("input_scale", "_input_scales", "largest"))
     format = Format(codec=codec, block=blocks[weights.strategy], **_describe_inputs(inputs))
-    return Scheme(format, tuple(parts))
+    return Scheme(format, tuple(parts), is_in_words=layout == "pack-quantized")
 
 
 def _make_matcher(targets: Mapping[str, Any]) -> Callable[[str], Any]:
@@ -151,8 +165,7 @@ def _follow_dynamic(scheme: Scheme, config: Any, stored: Mapping[str, Any]) -> S
 
 
 def read_gptq(config: Any, stored: Mapping[str, Any]) -> SchemeFinder:
-    _require(config, "", bits=(4,), format=("gptq", "gptq_v2"))
-    block = 1, max(config.group_size, 0)
+    _require(config, "", bits=(4, 8), format=("gptq", "gptq_v2"))
     is_less_one = config.format == "gptq" and not config.sym
     parts = (
         Part("qweight", ""),
@@ -160,12 +173,14 @@ def read_gptq(config: Any, stored: Mapping[str, Any]) -> SchemeFinder:
         Part("qzeros", None if config.sym else "_zeros"),
         Part("g_idx", "_groups" if config.desc_act and config.group_size > 0 else None, "equal"),
     )
-    format = Format(codec="int4", block=block, zeros_less_one=is_less_one)
-    return _follow_dynamic(Scheme(format, parts, is_transposed=True), config, stored)
+    format = make_integer_format(config.bits, config.group_size, zeros_less_one=is_less_one)
+    scheme = Scheme(format, parts, is_transposed=True, is_in_words=True)
+    return _follow_dynamic(scheme, config, stored)
 
 
 def read_awq(config: Any, stored: Mapping[str, Any]) -> SchemeFinder:
     _require(config, "", bits=(4,), format=("gemm",), zero_point=(True,), desc_act=(False,))
     parts = Part("qweight", ""), Part("scales", "_scales"), Part("qzeros", "_zeros")
-    format = Format(codec="int4", block=(1, max(config.group_size, 0)), packing="awq")
-    return _follow_dynamic(Scheme(format, parts, is_transposed=True), config, stored)
+    format = make_integer_format(config.bits, config.group_size, packing="awq")
+    scheme = Scheme(format, parts, is_transposed=True, is_in_words=True)
+    return _follow_dynamic(scheme, config, stored)

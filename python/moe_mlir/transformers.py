@@ -3,6 +3,7 @@
 Importing this registers `experts_implementation="moe_mlir"`. `replace_blocks` is faster.
 """
 
+import inspect
 import json
 import re
 from typing import Any, NamedTuple
@@ -12,12 +13,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from moe_mlir import _hf_sharded
-from moe_mlir._blocks import Blueprint, find_detour, find_edit, make_blueprint
+from moe_mlir._blocks import Blueprint, find_detour, find_edit, get_stock_class, make_blueprint
 from moe_mlir._compiler import Json, Options
 from moe_mlir._deployment import Deployment
 from moe_mlir._hf_experts import NAME
 from moe_mlir._hf_formats import has_4_bits
 from moe_mlir._hf_loading import set_implementation
+from moe_mlir._hf_misread import check_loaded
 from moe_mlir._hf_models import (
     can_call_us,
     check_model,
@@ -89,6 +91,10 @@ def _find_why_not_whole(model: Any, name: str) -> str | None:
     module = model.get_submodule(name)
     if method := name_quantisation(model):
         return f"'{name}' is quantised by {method}"
+    inputs = list(inspect.signature(get_stock_class(module).forward).parameters.values())
+    for given in inputs[2:]:
+        if given.name != "input_ids" and given.kind is given.POSITIONAL_OR_KEYWORD:
+            return f"'{name}' also takes '{given.name}'"
     if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
         return f"'{name}' is sharded already, as transformers' tensor parallelism does it"
     if _is_on_meta(module):
@@ -173,6 +179,7 @@ def replace_blocks(
     # Refuses a device or options that no block could have.
     Deployment("cpu" if device is None else device, None, options)
     blocks = _find_blocks(model)
+    check_loaded(model)
     config = _describe_blocks(model, blocks)
     if group is None:
         _replace_in_place(model, blocks, config, device, options)

@@ -17,7 +17,9 @@ from compressed_tensors.offload import offload_module
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig
 from transformers.quantizers import HfQuantizer
+from transformers.quantizers.quantizer_auto_round import AutoRoundQuantizer
 from transformers.quantizers.quantizer_awq import AwqQuantizer
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.quantizers.quantizer_gptq import GptqHfQuantizer
 
 import checkpoints
@@ -32,17 +34,30 @@ pytestmark = [
     pytest.mark.filterwarnings("error:transformers keeps"),
 ]
 
+#: The layers that only `Layer.from_checkpoint` loads, and why.
+REFUSED = {
+    "auto-round-gptq": "it has dropped",
+    "auto-round-zeros": "it has dropped",
+    "compressed-int4-fp8": "weights.num_bits = 4",
+    "compressed-mxfp4": "weights.scale_dtype = torch.uint8",
+    "compressed-mxfp8": "weights.scale_dtype = torch.uint8",
+    "compressed-nvfp4": "weights.strategy = tensor_group",
+    "modelopt-fp8": "does not know the quant_method modelopt",
+    "modelopt-nvfp4": "does not know the quant_method modelopt",
+}
 PACKED_BY_LIBRARIES = sorted(
-    path.name for path in (FIXTURES / "quantised").iterdir() if "transformers" not in path.name
+    path.name
+    for path in (FIXTURES / "quantised").iterdir()
+    if "transformers" not in path.name and path.name not in REFUSED
 )
 GROUP = "config_groups.group_0"
 
 
 @pytest.fixture(autouse=True)
-def _without_gptqmodel(monkeypatch):
-    """It takes the linear modules, and these checkpoints of GPTQ and AWQ quantise none."""
+def _without_libraries(monkeypatch):
+    """Those of GPTQ, AWQ and AutoRound take the linear modules. No checkpoint quantises any."""
     steps = "_process_model_before_weight_loading", "_process_model_after_weight_loading"
-    for kind in (GptqHfQuantizer, AwqQuantizer):
+    for kind in (GptqHfQuantizer, AwqQuantizer, AutoRoundQuantizer):
         for name in ("__init__", "validate_environment", *steps):
             monkeypatch.setattr(kind, name, getattr(HfQuantizer, name))
     with torch.no_grad():
@@ -146,6 +161,12 @@ def test_layers_that_the_methods_libraries_have_packed(name, tmp_path):
     model.save_pretrained(tmp_path)
     saved = {key: tensor for key, tensor in read(tmp_path).items() if ".mlp." in key}
     assert_same_tensors(saved, read(case.model))
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_layers_that_transformers_would_misread_are_refused(name):
+    with pytest.raises(MoeError, match=REFUSED[name]):
+        load_layer(name)
 
 
 @pytest.mark.parametrize(
@@ -320,7 +341,9 @@ def test_each_layer_has_the_group_that_targets_it(write, tmp_path):
 def test_floats_on_request_and_where_there_is_no_kernel(write):
     pair = write("fp8-channel").configure({f"{GROUP}.input_activations.num_bits": 4})
     stock = widen(load(pair.model, "eager"))
-    with pytest.warns(UserWarning, match="as floats; no kernel has input_activations.num_bits = 4"):
+    with pytest.warns(
+        UserWarning, match="as floats; .* no kernel for input_activations.num_bits = 4"
+    ):
         assert_alike(widen(load(pair.model)), stock, experts=LAYERS)
     pair.configure({f"{GROUP}.input_activations": None})
     with warnings.catch_warnings():
@@ -346,12 +369,19 @@ FIRST = r"'model\.layers\.0\.mlp\.experts\.0\.gate_proj"
         ("int8", {f"{GROUP}.weights.symmetric": False}, "weights.symmetric = False"),
         ("int8", {f"{GROUP}.input_activations.symmetric": False}, "input_activations.symmetric"),
         ("int8", {f"{GROUP}.output_activations": {"num_bits": 8}}, "output_activations"),
-        ("gptq", {"bits": 8}, "bits = 8"),
+        ("gptq", {"bits": 2}, "bits = 2"),
         ("gptq", {"group_size": 128}, "scales"),
         ("gptq", {"checkpoint_format": "marlin"}, "format = marlin"),
         ("gptq", {"dynamic": {"+:.*gate_proj": {"sym": False}}}, f"{FIRST}' its own sym"),
         ("gptq", {"dynamic": {"-:.*experts": {}}}, "dynamic leaves it out"),
         ("gptq", {"rotation": "hadamard"}, "its rotation"),
+        ("ct-mxfp8", {"format": "float-quantized"}, "weights.scale_dtype = torch.uint8"),
+        ("modelopt-fp8", {}, "does not know the quant_method modelopt"),
+        (
+            "modelopt-fp8",
+            {"quant_method": "fp8", "moe_quant_algo": "NVFP4"},
+            "moe_quant_algo NVFP4",
+        ),
         ("awq", {"version": "gemv"}, "format = gemv"),
         ("awq", {"zero_point": False}, "zero_point = False"),
     ],
@@ -373,6 +403,45 @@ def test_settings_are_refused_by_name_before_loading(write, format, settings, me
 def test_tensors_that_would_be_lost_are_refused(write, pattern, draw, message):
     with pytest.raises(MoeError, match=message):
         load(write("gptq").redraw(pattern, draw).model)
+
+
+@pytest.mark.parametrize(
+    ("format", "message"),
+    [("modelopt-fp8", "quant_method modelopt"), ("ct-nvfp4", "global scales")],
+)
+def test_models_that_transformers_has_misread_are_refused(write, format, message):
+    model = load(write(format).model, "eager")
+    with pytest.raises(MoeError, match=message):
+        replace_blocks(model)
+    with pytest.raises(MoeError, match=message):
+        model.set_experts_implementation("moe_mlir")
+
+
+def test_scales_that_the_config_does_not_state_are_not_dropped(write):
+    """ModelOpt may state them in a file of its own, which transformers does not read."""
+    path = write("modelopt-fp8").model / "config.json"
+    config = json.loads(path.read_text())
+    del config["quantization_config"]
+    path.write_text(json.dumps(config))
+    with pytest.raises(MoeError, match=r"dropped '.*experts\.down_proj_scale'"):
+        load(path.parent)
+
+
+def test_mxfp8_is_read_in_place(write, monkeypatch):
+    def draw(rows, columns):
+        tensors, weights = checkpoints.draw_mxfp8(rows, columns)
+        return {"weight": tensors["weight"], "weight_scale_inv": tensors["weight_scale"]}, weights
+
+    settings = {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
+    settings["modules_to_not_convert"] = [".*self_attn", "lm_head"]
+    pair = write("fp8-block").redraw(r"\.experts\.", draw).configure(settings)
+    # It would expand the experts where there is no GPU.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    model, tokens = load(pair.model), torch.randn(1, 3, checkpoints.HIDDEN)
+    assert get_block(model).experts.down_proj.dtype is torch.float8_e4m3fn
+    with count_kernels() as calls:
+        assert_near(get_block(model)(tokens), get_block(pair.load_exact())(tokens))
+    assert calls == {"experts": 1}
 
 
 def test_a_gate_and_its_up_projection_must_have_one_order(write):
