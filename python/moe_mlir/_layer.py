@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import operator
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -14,6 +13,7 @@ from moe_mlir import _hub, _numpy
 from moe_mlir._compiler import LAYER_TYPES, TYPE_NAMES, Json, Options, check_import, describe_path
 from moe_mlir._deployment import Deployment
 from moe_mlir._fork import delay_forks
+from moe_mlir._layer_names import count_decoder_layers, number_mtp_layers, select_layer
 from moe_mlir._library import INSTANCES, MoeError, Port, Source
 from moe_mlir._tensors import Tensor, bind, choose_device, describe_tensors, find_dtype, name_dtype
 
@@ -26,9 +26,6 @@ Device: TypeAlias = "str | int | torch.device"
 Group: TypeAlias = "torch.distributed.ProcessGroup"
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
-#: The layer's number in a tensor's name, as `moe_load_weights` finds it.
-LAYER_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
-
 
 @contextlib.contextmanager
 def _open_source(weights: "PathLike | Mapping[str, Tensor]") -> Iterator[Source]:
@@ -39,11 +36,6 @@ def _open_source(weights: "PathLike | Mapping[str, Tensor]") -> Iterator[Source]
         if isinstance(weights, Mapping):
             bind(source, weights)
         yield source
-
-
-def _select_layer(tensors: Mapping[str, Tensor], layer: int) -> dict[str, Tensor]:
-    numbers = {name: LAYER_NUMBER.search(name) for name in tensors}
-    return {name: tensors[name] for name, n in numbers.items() if n and int(n[0]) == layer}
 
 
 def _check_folder(folder: PathLike) -> None:
@@ -237,9 +229,7 @@ class Layer:
         options: Options | None = None,
     ) -> "Layer":
         """The same, from the content of `config.json` and tensors under a checkpoint's names."""
-        own = _select_layer(tensors, layer)
-        if not own:
-            raise ValueError(f"no tensor's name has {layer} as its first number")
+        own = select_layer(number_mtp_layers(tensors, count_decoder_layers(config)), layer)
         deployment = Deployment(choose_device(device, own), group, options)
         # Tensors in memory are floats, whatever they were loaded from.
         settings = {key: value for key, value in config.items() if key != "quantization_config"}
@@ -295,13 +285,17 @@ class Layer:
         layer: int | None = None,
         *,
         revision: str | None = None,
+        num_hidden_layers: int | None = None,
         device: Device = "cpu",
         group: "Group | None" = None,
     ) -> "Layer":
         """A file of `moe-run --emit module`, with the weights of its own layer or of another.
 
-        `weights` may also be a name on the Hub, with a `revision`.
+        `weights` may also be a name on the Hub, with a `revision`. A mapping has no config, so
+        `num_hidden_layers` gives the number of its first MTP layer.
         """
+        if num_hidden_layers is not None and not isinstance(weights, Mapping):
+            raise ValueError("num_hidden_layers is only for a mapping; config.json gives it here")
         # The library would take -1 for the module's own layer, and not for the last.
         if layer is not None and layer < 0:
             raise ValueError(f"expected layer to be at least 0, found {layer}")
@@ -309,7 +303,8 @@ class Layer:
         key = Deployment(device, group).open(os.fspath(module))
         if name:
             return cls._load_from_hub(key, _hub.Snapshot(name, revision), layer, group)
-        if isinstance(weights, Mapping) and layer is not None:
-            weights = _select_layer(weights, layer)
+        if isinstance(weights, Mapping):
+            weights = number_mtp_layers(weights, num_hidden_layers)
+            weights = weights if layer is None else select_layer(weights, layer)
         with _open_source(weights) as source:
             return cls(key, source, layer)

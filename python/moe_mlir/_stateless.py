@@ -10,7 +10,8 @@ from torch import Tensor
 from moe_mlir import _op
 from moe_mlir._compiler import TYPE_NAMES, Json, Options
 from moe_mlir._deployment import Deployment
-from moe_mlir._layer import LAYER_NUMBER, Device, describe_import
+from moe_mlir._layer import Device, describe_import
+from moe_mlir._layer_names import LAYER_NUMBER
 from moe_mlir._library import Port
 from moe_mlir._tensors import choose_device, name_dtype
 from moe_mlir._torch import is_watched

@@ -113,6 +113,28 @@ def test_state_dict():
         Layer.from_state_dict(config, tensors, 5)
 
 
+@pytest.mark.parametrize("prefix", ["model.layers.", "layers."])
+def test_mtp_layers_of_a_mapping_follow_the_decoders(prefix, emit):
+    config = json.loads((CASE.model / "config.json").read_text())
+    config |= {"num_hidden_layers": 3, "num_nextn_predict_layers": 2}
+    tensors = {}
+    for name, tensor in load_file(CASE.model / "model.safetensors").items():
+        rest = name.removeprefix("model.layers.0.")
+        tensors |= {f"{own}.{rest}": 0 * tensor for own in (f"{prefix}1", "mtp.layers.0")}
+        tensors[f"mtp.layers.1.{rest}"] = tensor
+    module = emit(CASE.model, "--target", "cpu")
+    for layer in (
+        Layer.from_state_dict(config, tensors, 4),
+        Layer.from_module(module, tensors, 4, num_hidden_layers=3),
+    ):
+        assert_close(layer(CASE.input), CASE.expected, LIMITS["f32"])
+    assert not Layer.from_state_dict(config, tensors, 1)(CASE.input).any()
+    with pytest.raises(ValueError, match="MTP layers need num_hidden_layers"):
+        Layer.from_module(module, tensors, 4)
+    with pytest.raises(ValueError, match="only for a mapping"):
+        Layer.from_module(module, CASE.model, 4, num_hidden_layers=3)
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("activation", "parts", "normalize"),
