@@ -33,11 +33,10 @@ class _Record:
         self._loads = torch.zeros((), dtype=torch.int64, device="cpu")
 
     def add(self, batch: Batch, is_real: Tensor) -> None:
-        tokens, ids = self._tap.take(len(is_real))
+        inputs, ids = self._tap.take(len(is_real))
         counts = torch.bincount(ids[is_real].flatten(), minlength=self._tap.num_experts)
-        self._loads = self._loads + counts
+        self._loads = self._loads + counts[: self._tap.num_experts]
         rows = is_real.nonzero()[: self._room, 0]
-        inputs = {"hidden_states": tokens}
         if self._tap.is_hash:
             inputs["input_ids"] = batch["input_ids"].flatten().to("cpu", torch.int32)
         for name, tensor in inputs.items():

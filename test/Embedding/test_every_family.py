@@ -210,7 +210,10 @@ def test_router_with_a_state(moe_run, tmp_path):
     block = model.layers[number].mlp
     tokens, states = torch.randn(1, 40, 2048), torch.randn(1, 40, 256)
     for name, tensor in block.gate.router_mlp.named_parameters():
-        tensor *= 0 if name.endswith("bias") else 10
+        tensor *= 0 if name.endswith("bias") else 3
+    # Half of the tokens skip the experts.
+    scores = block.gate(tokens, states)[0].softmax(-1)
+    block.gate.balancing_biases.zero_()[-1] = (scores[:, :-1].amax(1) - scores[:, -1]).quantile(0.5)
     expected = block(tokens, states)
     assert 0 < (expected[0] == 0).all(-1).sum() < 40
     model.config.save_pretrained(tmp_path)

@@ -103,6 +103,29 @@ def test_experts_that_choose_for_themselves(moe_run, tmp_path):
     assert_moe_run_agrees(moe_run, tmp_path / "model", tmp_path / "run", 0)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "settings", "bias"),
+    [
+        ("zaya", {"num_experts": 4, "moe_intermediate_size": 16}, "gate.balancing_biases"),
+        (
+            "longcat_flash",
+            {"n_routed_experts": 4, "zero_expert_num": 2, "moe_topk": 2, "num_layers": 2}
+            | {"expert_ffn_hidden_size": 16, "ffn_hidden_size": 16, "qk_rope_head_dim": 16},
+            "router.e_score_correction_bias",
+        ),
+    ],
+)
+def test_choices_without_weights_are_no_load(moe_run, tmp_path, model_type, settings, bias):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model(model_type, **REST, **sizes, **settings))
+    model.layers[1].mlp.state_dict()[bias][-1] = 0.2
+    model.save_pretrained(tmp_path / "model")
+    record_layers(model, BATCH, tmp_path / "run")
+    assert 0 < sum(read(tmp_path / "run", 1)[1]) < MASK.sum() * model.config.num_experts_per_tok
+    assert_moe_run_agrees(moe_run, tmp_path / "model", tmp_path / "run", 1)
+
+
 def test_text_with_chosen_layers_and_fewer_inputs(tmp_path):
     words = Tokenizer(WordLevel({word: n for n, word in enumerate("?abcdefg")}, "?"))
     words.pre_tokenizer = Whitespace()

@@ -10,12 +10,12 @@ moe.weight @w : tensor<4x4xf32> from "experts.{e}.w"
 
 // -----
 
-// expected-error @below {{expected a part only of a matrix}}
-moe.weight @w : tensor<4xf32> part 0 of 2
+// expected-error @below {{and n at most 64}}
+moe.weight @w : tensor<4x4xf32> part 0 of 65 interleaved
 
 // -----
 
-// expected-error @below {{expected part p of n with p below n, and n at most 64}}
+// expected-error @below {{expected part p of n with p below n, and n at most 32768}}
 moe.weight @w : tensor<4x4xf32> part 2 of 2
 
 // -----

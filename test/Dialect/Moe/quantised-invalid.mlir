@@ -1,12 +1,17 @@
 // RUN: moe-opt %s --split-input-file --verify-diagnostics
 
-// expected-error @below {{expected scales of one of bf16, f16, f32, f8E8M0FNU, got 'f64'}}
+// expected-error @below {{expected scales of one of bf16, f16, f32, f8E8M0FNU, f8E4M3FN, got 'f64'}}
 #a = #moe.quant<codes = int4, scales = f64>
 
 // -----
 
-// expected-error @below {{expected zeros only for unsigned integers, such as int4}}
-#a = #moe.quant<codes = int8, scales = f32, zeros = true>
+// expected-error @below {{expected zeros only for integers}}
+#a = #moe.quant<codes = e4m3, scales = f32, zeros = true>
+
+// -----
+
+// expected-error @below {{expected scales of e4m3 only for e2m1}}
+#a = #moe.quant<codes = int4, scales = f8E4M3FN, group = 16>
 
 // -----
 

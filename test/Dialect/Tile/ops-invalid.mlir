@@ -715,7 +715,7 @@ func.func @odd_group(%n: i32, %x: memref<?x768xf16>, %w: memref<1x1x12x64x8xi32>
     %s: memref<1x1x8x64xf16>) {
   tile.kernel "k" {
     tile.for_each %i < %n max 1 {
-      // expected-error @below {{cannot use wgmma: expected scales for a power of two of values, from 32 on}}
+      // expected-error @below {{cannot use wgmma: expected scales for a power of two of values, from 16 on}}
       tile.matmul %x[%i for %n], %w[%n, %n] quantized <codes = int4, scales = f16, group = 96>
           scales %s : memref<1x1x8x64xf16>
           split %n layout <rows = 64, depth = 64, interleave = 8, fragment = 2>
