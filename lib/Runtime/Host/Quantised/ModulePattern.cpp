@@ -30,7 +30,8 @@ static bool isPlain(std::string_view pattern) {
       return pattern.substr(at, text.size()) == text;
     };
     if (has("\\")) {
-      if (++at < pattern.size() && std::isalnum(uint8_t(pattern[at])) &&
+      ++at;
+      if (at < pattern.size() && std::isalnum(uint8_t(pattern[at])) &&
           std::string_view("dDwWsSbB").find(pattern[at]) == std::string::npos)
         return false;
     } else if (isInClass) {
