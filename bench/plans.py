@@ -61,7 +61,7 @@ def measure(moe_run: Path, path: Path) -> list[Cell]:
         sharding = "ep={ep}, tp={tp}".format(**report["sharding"])
         for run in report["runs"]:
             forecast, traffic = run["forecast"], run["traffic"]
-            times = forecast["compute_us"], run["bench"]["median_us"]
+            times = forecast["mean_compute_us"], run["bench"]["median_us"]
             predicted = forecast["fixed_bytes"] + traffic["rows"] * forecast["row_bytes"]
             plan = name, sharding, run["dispatcher"], run["tokens"]
             cells.append(Cell(*plan, *times, predicted, traffic["bytes"]))

@@ -24,7 +24,7 @@ Status Program::plan(const ProgramRequest &request) {
     if (failed(passes.run(*sharded)))
       return moert::fail("cannot put the layer's experts in slots");
   }
-  MOE_ASSIGN(plans, planSharding(*sharded, sharding));
+  MOE_ASSIGN(plans, planSharding(*sharded, sharding, request.routing));
   return {};
 }
 

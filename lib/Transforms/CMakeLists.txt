@@ -25,6 +25,7 @@ moe_add_library(MoeTransforms SOURCES
   Shard.cpp
   Sharding/Exchange.cpp
   Sharding/Forecaster.cpp
+  Sharding/Imbalance.cpp
   Sharding/Linearity.cpp
   Sharding/Links.cpp
   Sharding/Machine.cpp

@@ -1,4 +1,4 @@
-"""Draws the loads in a folder of `loads-<layer>.json` files, as matplotlib figures."""
+"""Draws recorded loads and the planner's forecasts, as matplotlib figures."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from moe_mlir._balancing import Balancer, find_config
 from moe_mlir._layer import PathLike
 from moe_mlir._library import MoeError
+from moe_mlir._planning import forecast_best
 from moe_mlir._recorded import list_layers, locate_loads, read_loads
 
 try:
@@ -18,7 +19,7 @@ try:
 except ImportError as error:
     raise ImportError("moe_mlir.charts needs matplotlib; install moe-mlir[charts]") from error
 
-__all__ = ["draw_balance", "draw_loads"]
+__all__ = ["draw_balance", "draw_loads", "draw_plans"]
 
 _BEFORE, _AFTER = "Experts in order", "Balanced"
 _COLOURS = {_BEFORE: "#dd6b20", _AFTER: "#2b6cb0"}
@@ -164,4 +165,27 @@ def draw_balance(
     else:
         figure = _draw_maps({_BEFORE: pairs[:, 0], _AFTER: pairs[:, 1]}, layers)
         figure.suptitle(f"Load by rank ({setting})")
+    return figure
+
+
+def draw_plans(
+    model: PathLike, *flags: "PathLike", ranks: int, revision: str | None = None
+) -> Figure:
+    """Time against tokens for the best shardings. `flags` go to `moe-run --explain`."""
+    curves = forecast_best(find_config(model, revision), ranks, flags)
+    figure = Figure((10, 4), _DPI, layout="constrained")
+    absolute, relative = figure.subplots(1, 2, sharex=True)
+    least = np.min([curve.microseconds for curve in curves], axis=0)
+    for curve in curves:
+        absolute.plot(curve.tokens, curve.microseconds, ".-", label=curve.name)
+        relative.plot(curve.tokens, curve.microseconds / least, ".-")
+    absolute.set(yscale="log", ylabel="Modelled time (µs)")
+    relative.set(ylabel="Time / the best plan's")
+    for axes in (absolute, relative):
+        axes.set_xscale("log", base=2)
+        axes.set(xlabel="Tokens of a rank")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.grid(color="0.9")
+    absolute.legend(frameon=False)
+    figure.suptitle(f"The busiest of {ranks} ranks")
     return figure

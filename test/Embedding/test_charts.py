@@ -10,7 +10,7 @@ import pytest
 from described import make_example
 from harness import FIXTURES
 from moe_mlir import MoeError
-from moe_mlir.charts import draw_balance, draw_loads
+from moe_mlir.charts import draw_balance, draw_loads, draw_plans
 
 #: Of 24 experts in 6 groups. The layers have a gap, and their names sort otherwise than they do.
 LOADS = {layer: [(7 * e + layer) % 24 for e in range(23)] + [20 * layer] for layer in (2, 3, 10)}
@@ -118,6 +118,21 @@ def test_bad_arguments(folder):
     write_loads(folder, 3, [1, 2])
     with pytest.raises(MoeError, match="has the loads of 2 experts, but the layer has 24"):
         draw_balance(folder, folder, ranks=4)
+
+
+def test_plans(moe_run, folder):
+    flags = ["--machine=a100", "--tokens=4096,1,64"]
+    report = moe_run.report(folder / "config.json", "--ranks=4", "--explain", *flags)
+    (chosen,) = (plan for plan in report["plans"] if plan["verdict"] == "chosen")
+    absolute, relative = draw_plans(folder, *flags, ranks=4).axes
+    assert len(absolute.lines) == 5
+    assert absolute.lines[0].get_label().startswith("ep={ep}, tp={tp}, ".format(**chosen))
+    points = sorted([f["tokens"], f["modelled_total_us"]] for f in chosen["forecasts"])
+    assert absolute.lines[0].get_xydata().tolist() == points
+    assert np.min([line.get_ydata() for line in relative.lines], axis=0).tolist() == [1, 1, 1]
+    assert draw_plans(folder, ranks=2).axes[0].lines[0].get_xdata()[-1] == 8192
+    with pytest.raises(MoeError, match="GB of memory"):
+        draw_plans(folder, "--resident-layers=100000000", ranks=2)
 
 
 def test_without_matplotlib(monkeypatch):

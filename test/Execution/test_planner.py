@@ -53,11 +53,14 @@ def gigabytes(candidate, layers=1):
 
 
 def test_explain_needs_no_gpu_and_no_weights(moe_run, deepseek):
-    text = moe_run(deepseek.parent / "config.json", "--explain", "--ranks", 8).stdout
-    assert "link and total times are modelled" in text
+    options = [deepseek.parent / "config.json", "--explain", "--ranks", 8]
+    summary, text = moe_run(*options).stdout, moe_run(*options, "--details").stdout
+    assert text.startswith(summary)
+    assert "link and total times are modelled" in summary
     assert text.count("\n  chosen\n") == 1
-    for part in ("compute us", "traffic KiB", "MiB of weights", "not chosen: ", "Chosen: ep="):
+    for part in ("compute us", "traffic KiB", "MiB of weights", "not chosen: "):
         assert part in text
+        assert part not in summary
 
 
 @pytest.mark.quick

@@ -173,7 +173,7 @@ MALFORMED = [
 ]
 INVALID = [
     ("model.experts.top-k", 4, "top_k to be from 1 to 3, found 4"),
-    ("model.experts.activation", "mish", "relu2, silu, swish, found mish"),
+    ("model.experts.activation", "mish", "relu2, silu, situ, swish, found mish"),
     ("model.tensors.down.shape", [3, 8, 16], "found [3, 16, 16] and [3, 8, 16]"),
     ("model.tensors.down", None, "has no tensor 'down'"),
     ("model.experts", in_steps({"op": "sin", "operands": [0]}), "unknown op 'sin'"),

@@ -1,4 +1,5 @@
 moe_add_tool(moe-run SOURCES
+  Advice.cpp
   Combinations.cpp
   Console.cpp
   Destinations.cpp
@@ -10,6 +11,7 @@ moe_add_tool(moe-run SOURCES
   Loads.cpp
   Options.cpp
   PlanReport.cpp
+  PlanSummary.cpp
   Report.cpp
   Settings.cpp
   Survey.cpp

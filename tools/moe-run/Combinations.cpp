@@ -41,7 +41,7 @@ static Status checkMode(const Options &o) {
       {"explain", {M::Run, M::Plan}},
       {"json", {M::Run, M::Reference, M::Plan, M::Balance}},
       {"schedule instructions compression", {M::Run, M::EmitCode}},
-      {"placement chunk-tokens separate-shared",
+      {"placement loads chunk-tokens separate-shared",
        {M::Run, M::Plan, M::EmitSharded, M::EmitCode}},
       {"outputs routing",
        {M::Run, M::Reference, M::Plan, M::EmitLayer, M::EmitSharded,
@@ -78,6 +78,8 @@ static Status checkRouting(const Options &o) {
       (!o.outputs.empty() || !o.routing.empty() || !o.recordRouting.empty()))
     return fail("--experts-only leaves no router, so it takes no --outputs, "
                 "--routing or --record-routing");
+  if (!o.loads.empty() && o.sharding.ranks == 1)
+    return fail("--loads needs --ranks");
   if (o.solo && (!o.placements.empty() || !o.recordLoads.empty()))
     return fail("--solo takes no --placement or --record-loads");
   return {};
@@ -99,8 +101,8 @@ static Status checkAllLayers(const Options &o) {
     return {};
   if (!o.runs())
     return fail(describeLimit(o.getMode()), ", so it takes no --layer all");
-  for (const char *name :
-       {"output", "routing", "record-routing", "record-loads", "explain"})
+  for (const char *name : {"output", "routing", "record-routing",
+                           "record-loads", "loads", "explain"})
     if (isGiven(name))
       return fail("--", name, " is for one layer, so it takes no --layer all");
   return {};
@@ -153,6 +155,8 @@ static Status checkRunning(const Options &o) {
                 "takes no --check, --output or launcher");
   if (o.quick && !o.bench)
     return fail("--quick needs --bench");
+  if (o.details && (!o.explain || o.sharding.ranks == 1))
+    return fail("--details needs --explain and --ranks");
   if (!o.target.instructions.empty() && o.target.device != DeviceChoice::Cpu)
     return fail("--instructions needs --target cpu");
   return {};

@@ -39,6 +39,7 @@ static Arguments listInputs(const Options &o) {
   Arguments inputs{{"--input", o.input},
                    {"--routing", o.routing},
                    {"--balance", o.balance},
+                   {"--loads", o.loads},
                    {"--families", o.import.families.value_or("")}};
   std::error_code error;
   for (fs::directory_iterator file(o.input, error), end; !error && file != end;

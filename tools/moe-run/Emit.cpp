@@ -4,7 +4,6 @@
 
 #include "Console.h"
 #include "MoeRuntime/OutputFiles.h"
-#include "PlanReport.h"
 #include "Report.h"
 
 using namespace mlir;
@@ -38,13 +37,13 @@ Status moerun::explainPlans(Layer &layer) {
   report.dtype = layer.model.inputs[0].type;
   report.isCached = false;
   report.plan = &layer.program.getPlan();
-  report.explains = true;
+  report.showsDetails = options.details;
+  MOE_ASSIGN(report.advice, advise(layer, request, *report.plan));
   if (options.json)
     printJson(llvm::outs(), report);
   else
-    printPlan(llvm::outs(), *report.plan);
-  MOE_ASSIGN(moe::Sharding sharding, report.plan->getSharding());
-  if (!options.json)
-    llvm::outs() << "Chosen: " << describe(sharding) << '\n';
+    printPlans(llvm::outs(), report);
+  llvm::outs().flush();
+  MOE_TRY(report.plan->getSharding());
   return {};
 }

@@ -101,6 +101,9 @@ struct Flags {
           "Which slot holds which expert; repeat to change it while running")};
   Text recordLoads{"record-loads", cl::value_desc("file"),
                    cl::desc("Count and show how often each expert is chosen")};
+  Text loads{
+      "loads", cl::value_desc("file"),
+      cl::desc("Plan for these loads of the experts, not for even ones")};
   Text balance{
       "balance", cl::value_desc("file"),
       cl::desc("Run nothing; write a placement for these loads to -o")};
@@ -202,6 +205,8 @@ struct Flags {
   Opt<bool> explain{
       "explain",
       cl::desc("Show the sharding plans, the kernels and their schedules")};
+  Opt<bool> details{"details",
+                    cl::desc("With --explain: show every plan in full")};
 };
 
 } // namespace moerun

@@ -209,6 +209,9 @@ Status Job::plan() {
   MOE_TRY(layer.program.plan(request));
   if (options.sharding.ranks > 1)
     report.plan = &layer.program.getPlan();
+  if (report.plan && report.plan->chosen && options.explain && ranks.leads()) {
+    MOE_ASSIGN(report.advice, advise(layer, request, *report.plan));
+  }
   return compareSettings(ranks, inputs, target.compile.schedule.target);
 }
 
@@ -295,7 +298,7 @@ Status Job::run() {
   report.layer = model.decoderLayer;
   report.dtype = model.inputs[0].type;
   report.emulated = options.target.emulate;
-  report.explains = options.explain;
+  report.showsDetails = options.details;
   MOE_TRY(options.usesReference ? runReferenceOnly() : runCompiled());
   MOE_TRY(ranks.meet("finishing"));
   if (ranks.leads() && layer.survey) {

@@ -53,6 +53,14 @@ static Result<driver::ModelRequest> makeModelRequest(const Options &o) {
   return request;
 }
 
+Result<std::vector<int64_t>> Layer::readLoads(const std::string &path) const {
+  MOE_ASSIGN(std::vector<int64_t> read, moert::readLoads(path));
+  if (static_cast<int64_t>(read.size()) != model.numExperts)
+    return fail(path, " has the loads of ", read.size(),
+                " experts, but the layer has ", model.numExperts);
+  return read;
+}
+
 Status Layer::load(mlir::MLIRContext &context, llvm::SourceMgr &sources) {
   MOE_ASSIGN(driver::ModelRequest request, makeModelRequest(options));
   MOE_ASSIGN(model, driver::loadModel(context, sources, request));
@@ -60,6 +68,12 @@ Status Layer::load(mlir::MLIRContext &context, llvm::SourceMgr &sources) {
     if (input.type == moert::DType::I64 && !options.emit)
       return fail("only the C library runs a layer with ids of i64, such as '",
                   input.name, "'");
+  if (!options.loads.empty()) {
+    MOE_ASSIGN(loads, readLoads(options.loads));
+    if (*llvm::max_element(loads) == 0)
+      return fail(options.loads,
+                  " counts no choices, so it says nothing of the routing");
+  }
   // The layer has the slots of the largest placement.
   size_t numSlots = 0;
   for (const std::string &path : options.placements) {
@@ -81,6 +95,9 @@ Status Layer::load(mlir::MLIRContext &context, llvm::SourceMgr &sources) {
 Result<driver::ProgramRequest>
 Layer::makeRequest(llvm::ArrayRef<int64_t> counts) const {
   driver::ProgramRequest request{options.sharding};
+  if (options.countsAllLayers)
+    request.sharding.residentLayers =
+        std::max<int64_t>(1, static_cast<int64_t>(model.moeLayers.size()));
   for (int64_t count : counts) {
     int64_t most = options.layout.getGroupTokens(count);
     if (getMaxTokens() && most > getMaxTokens())
@@ -93,6 +110,9 @@ Layer::makeRequest(llvm::ArrayRef<int64_t> counts) const {
   }
   if (!placements.empty() || !options.recordLoads.empty())
     request.numSlots = placements.empty() ? 0 : placements[0].getNumSlots();
+  request.routing = {model.numExperts, loads};
+  if (!placements.empty())
+    request.routing.slots = placements[0].slots;
   return request;
 }
 

@@ -29,12 +29,17 @@ struct Layer {
   Result<driver::ProgramRequest>
   makeRequest(llvm::ArrayRef<int64_t> counts) const;
 
+  /// Fails unless the file has a load for each expert.
+  Result<std::vector<int64_t>> readLoads(const std::string &path) const;
+
   const Options &options;
   /// What takes its report if it is one of many; else null.
   Survey *survey = nullptr;
   Model model;
   /// All have the same number of slots.
   std::vector<moert::Placement> placements;
+  /// Those to plan for, if any.
+  std::vector<int64_t> loads;
   driver::Program program{model};
 };
 

@@ -38,10 +38,7 @@ void moerun::printLoads(llvm::raw_ostream &os, const Loads &loads) {
 Status moerun::balance(Layer &layer) {
   const Options &options = layer.options;
   const Model &model = layer.model;
-  MOE_ASSIGN(std::vector<int64_t> experts, moert::readLoads(options.balance));
-  if (static_cast<int64_t>(experts.size()) != model.numExperts)
-    return moert::fail(options.balance, " has the loads of ", experts.size(),
-                       " experts, but the layer has ", model.numExperts);
+  MOE_ASSIGN(std::vector<int64_t> experts, layer.readLoads(options.balance));
   mlir::moe::MoeShardOptions wanted = options.sharding;
   if (wanted.parallel == "auto")
     wanted.parallel = "ep";

@@ -135,7 +135,7 @@ static Status checkValues(const Flags &flags) {
   // As an unset shell variable gives.
   for (const auto *flag :
        {&flags.weights, &flags.input, &flags.output, &flags.routing,
-        &flags.recordRouting, &flags.recordLoads, &flags.balance,
+        &flags.recordRouting, &flags.recordLoads, &flags.balance, &flags.loads,
         &flags.instructions, &flags.rendezvous, &flags.emitPath})
     if (flag->getNumOccurrences() && flag->empty())
       return fail(flag->ArgStr.size() > 1 ? "--" : "-", flag->ArgStr.str(),
@@ -199,6 +199,7 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   o.placements = flags.placements;
   o.recordLoads = flags.recordLoads;
   o.balance = flags.balance;
+  o.loads = flags.loads;
   o.spareSlots = flags.spareSlots;
   o.nodes = flags.nodes;
   o.schedules = flags.schedules;
@@ -214,9 +215,12 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   o.quick = flags.quick;
   o.json = flags.json;
   o.explain = flags.explain;
+  o.details = flags.details;
   readTarget(flags, o);
   MOE_TRY(readRanks(flags, o));
   MOE_TRY(readRankTokens(o));
   MOE_TRY(checkCombination(o));
+  o.countsAllLayers =
+      o.getMode() == Mode::Plan && !flags.residentLayers.getNumOccurrences();
   return o;
 }

@@ -52,6 +52,8 @@ struct Options {
   std::string recordRouting;
   std::vector<std::string> placements;
   std::string recordLoads;
+  /// The loads to plan for.
+  std::string loads;
   /// The loads to make a placement from, in place of running.
   std::string balance;
   int64_t spareSlots = 0;
@@ -84,6 +86,9 @@ struct Options {
   bool quick = false;
   bool json = false;
   bool explain = false;
+  bool details = false;
+  /// Whether all of the model's MoE layers must fit in memory.
+  bool countsAllLayers = false;
 
   Mode getMode() const;
   bool runs() const {

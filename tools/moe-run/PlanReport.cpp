@@ -25,6 +25,7 @@ json::Object moerun::toJson(const Sharding &sharding) {
 json::Object moerun::toJson(const Forecast &forecast) {
   return json::Object{{"tokens", forecast.tokens},
                       {"compute_us", forecast.compute},
+                      {"mean_compute_us", forecast.meanCompute},
                       {"modelled_link_us", forecast.link},
                       {"modelled_total_us", forecast.total},
                       {"bytes", forecast.traffic.getBytes()},
@@ -62,16 +63,32 @@ json::Array moerun::toJson(const ShardingPlan &plan) {
   return candidates;
 }
 
+json::Object moerun::toJson(const ShardingPlan &plan, const Advice &advice) {
+  json::Array leaders;
+  for (const Advice::Leader &leader : advice.leaders) {
+    json::Object object = toJson(leader.sharding);
+    object["from_tokens"] = leader.tokens;
+    leaders.push_back(std::move(object));
+  }
+  json::Object object{{"resident_layers", plan.numLayers},
+                      {"leaders", std::move(leaders)}};
+  if (plan.chosen)
+    object["left_bytes"] =
+        plan.memoryBytes -
+        plan.candidates[*plan.chosen].getBytes(plan.numLayers);
+  if (advice.neededRanks)
+    object["needed_ranks"] = *advice.neededRanks;
+  return object;
+}
+
 std::string moerun::describe(const Sharding &sharding) {
   return formatv("ep={0}, tp={1}, {2} tokens, {3}", sharding.ep, sharding.tp,
                  stringifyTokenLayout(sharding.tokens),
                  sharding.describeDispatchers());
 }
 
-void moerun::printPlan(llvm::raw_ostream &os, const ShardingPlan &plan) {
+void moerun::printDetails(llvm::raw_ostream &os, const ShardingPlan &plan) {
   constexpr double kMebibyte = 1 << 20;
-  os << "Plans for the machine " << plan.machine
-     << ". Figures are for one rank; link and total times are modelled.\n";
   for (auto [index, candidate] : llvm::enumerate(plan.candidates)) {
     os << '\n'
        << describe(candidate.sharding) << "\n  " << getVerdict(plan, index)
@@ -86,5 +103,4 @@ void moerun::printPlan(llvm::raw_ostream &os, const ShardingPlan &plan) {
       os << formatv("  {0,8}{1,12:f1}{2,12:f1}{3,12:f1}{4,15:f1}\n", f.tokens,
                     f.compute, f.link, f.total, f.traffic.getBytes() / 1024);
   }
-  os << '\n';
 }

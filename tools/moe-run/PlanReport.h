@@ -3,7 +3,7 @@
 #ifndef MOE_RUN_PLANREPORT_H
 #define MOE_RUN_PLANREPORT_H
 
-#include "MoeDialect/Transforms/Planner.h"
+#include "Advice.h"
 #include "llvm/Support/JSON.h"
 
 namespace moerun {
@@ -11,10 +11,13 @@ namespace moerun {
 llvm::json::Object toJson(const mlir::moe::Sharding &sharding);
 llvm::json::Object toJson(const mlir::moe::Forecast &forecast);
 llvm::json::Array toJson(const mlir::moe::ShardingPlan &plan);
+llvm::json::Object toJson(const mlir::moe::ShardingPlan &plan,
+                          const Advice &advice);
 
 /// As in `ep=4, tp=2, split tokens, all-to-all`.
 std::string describe(const mlir::moe::Sharding &sharding);
-void printPlan(llvm::raw_ostream &os, const mlir::moe::ShardingPlan &plan);
+/// Every candidate, with its verdict and its forecasts.
+void printDetails(llvm::raw_ostream &os, const mlir::moe::ShardingPlan &plan);
 
 } // namespace moerun
 

@@ -3,6 +3,7 @@
 #include "Report.h"
 
 #include "PlanReport.h"
+#include "PlanSummary.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
 
@@ -124,19 +125,29 @@ void moerun::printJson(llvm::raw_ostream &os, llvm::ArrayRef<Report> reports) {
   if (const auto *plan = report.plan) {
     if (plan->chosen)
       root["sharding"] = toJson(plan->candidates[*plan->chosen].sharding);
-    if (report.explains)
+    if (report.advice) {
       root["plans"] = toJson(*plan);
+      root["advice"] = toJson(*plan, *report.advice);
+    }
     root["window_bytes"] = report.symmetricBytes;
     root["shares_device"] = report.sharesDevice;
   }
   os << formatv("{0:2}\n", json::Value(std::move(root)));
 }
 
+void moerun::printPlans(llvm::raw_ostream &os, const Report &report) {
+  printSummary(os, *report.plan, *report.advice);
+  if (report.showsDetails)
+    printDetails(os, *report.plan);
+}
+
 void moerun::printHeading(llvm::raw_ostream &os, const Report &report) {
   constexpr double kMebibyte = 1 << 20;
   if (const auto *plan = report.plan) {
-    if (report.explains)
-      printPlan(os, *plan);
+    if (report.advice) {
+      printPlans(os, report);
+      os << '\n';
+    }
     os << describe(plan->candidates[*plan->chosen].sharding)
        << "; on each rank:\n";
   }

@@ -3,6 +3,7 @@
 #ifndef MOE_RUN_REPORT_H
 #define MOE_RUN_REPORT_H
 
+#include "Advice.h"
 #include "Loads.h"
 #include "MoeDialect/Check/Check.h"
 #include "MoeDialect/Execution/Bench.h"
@@ -41,7 +42,9 @@ struct Report {
   /// Null on one rank.
   const mlir::moe::ShardingPlan *plan = nullptr;
   std::optional<Loads> loads;
-  bool explains = false;
+  /// Only with `--explain`.
+  std::optional<Advice> advice;
+  bool showsDetails = false;
   bool sharesDevice = false;
   /// Over all schedules.
   double compileSeconds = 0;
@@ -55,6 +58,8 @@ struct Report {
 void printJson(llvm::raw_ostream &os, llvm::ArrayRef<Report> reports);
 void printTable(llvm::raw_ostream &os, llvm::ArrayRef<Report> reports);
 
+/// What `--explain` says of several ranks.
+void printPlans(llvm::raw_ostream &os, const Report &report);
 /// The text form comes in pieces, so that each run shows as it ends.
 void printHeading(llvm::raw_ostream &os, const Report &report);
 void printRun(llvm::raw_ostream &os, const Run &run, bool explain);

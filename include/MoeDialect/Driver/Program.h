@@ -21,6 +21,7 @@ struct ProgramRequest {
   /// Puts the experts in this many slots, or with 0 in one each, and counts
   /// their loads.
   std::optional<int64_t> numSlots{};
+  ExpectedRouting routing{};
 };
 
 /// Does each step once, however many ranks are threads that ask for it.

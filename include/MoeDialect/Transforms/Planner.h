@@ -44,7 +44,10 @@ struct Traffic {
 /// One forward with `tokens` on each rank. Times are in microseconds.
 struct Forecast {
   int64_t tokens = 0;
+  /// Of the busiest rank, which all wait for, and of the average one under
+  /// uniform routing.
   double compute = 0;
+  double meanCompute = 0;
   /// Modelled from the machine's figures.
   double link = 0;
   /// Less than the sum, where the two overlap.
@@ -63,16 +66,40 @@ struct Candidate {
 
   /// The geometric mean of the forecasts' totals.
   double getScore() const;
+  /// What a rank needs for so many layers.
+  double getBytes(int64_t numLayers) const {
+    return static_cast<double>(weightBytes) * static_cast<double>(numLayers) +
+           static_cast<double>(workspaceBytes);
+  }
 };
 
 struct ShardingPlan {
   std::string machine;
-  std::vector<Candidate> candidates;
+  /// Of one GPU, and the layers that must fit in it.
+  double memoryBytes;
+  int64_t numLayers;
+  int64_t ranksPerNode;
+  std::vector<Candidate> candidates{};
   /// Absent if all are rejected.
-  std::optional<size_t> chosen;
+  std::optional<size_t> chosen{};
 
+  /// The candidates that compete, from the fastest on. Those that only lack
+  /// memory come last.
+  std::vector<const Candidate *> rank() const;
+  /// The one that needs the least memory; null if none can be built.
+  const Candidate *findSmallest() const;
   /// The chosen sharding, or why there is none.
   moert::Result<Sharding> getSharding() const;
+};
+
+/// What is known of the tokens' choices.
+struct ExpectedRouting {
+  /// 0 if it is the number of slots.
+  int64_t numExperts = 0;
+  /// How often each expert is chosen; none if all are equally likely.
+  std::vector<int64_t> loads{};
+  /// Each slot's expert, or -1; none if the experts are in order.
+  std::vector<int64_t> slots{};
 };
 
 /// The layout that `options` name or imply. Fails on an unknown or a
@@ -81,7 +108,8 @@ moert::Result<TokenLayout> checkShardOptions(const MoeShardOptions &options);
 
 /// Weighs every sharding that `options` allow, for a layer of logical ops.
 moert::Result<ShardingPlan> planSharding(ModuleOp layer,
-                                         const MoeShardOptions &options);
+                                         const MoeShardOptions &options,
+                                         const ExpectedRouting &routing = {});
 
 /// Rewrites a layer of logical ops as one rank's.
 moert::Status applySharding(ModuleOp layer, const Sharding &sharding);

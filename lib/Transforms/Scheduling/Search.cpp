@@ -162,8 +162,13 @@ LogicalResult moe::chooseSchedule(FusedGemmOp op, int64_t numTokens,
 }
 
 double moe::estimateMicroseconds(FusedGemmOp op, int64_t numTokens,
-                                 TargetAttr target, Speed speed) {
+                                 TargetAttr target, Speed speed,
+                                 std::optional<EvenChoices> choices) {
   GemmProblem problem(op, numTokens);
+  if (choices) {
+    problem.numGroups = choices->numGroups;
+    problem.topK = choices->topK;
+  }
   CostModel model(problem, target, speed);
   return getBackend(op.getScheduleAttr())
       .estimateMicroseconds(op.getScheduleAttr(), model);

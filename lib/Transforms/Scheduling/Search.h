@@ -24,9 +24,17 @@ bool canCompress(FusedGemmOp op, TargetAttr target, const FieldValues &forced);
 bool gainsByCompression(FusedGemmOp op, int64_t maxTokens, TargetAttr target,
                         const FieldValues &forced);
 
+/// A token's choices on average, spread evenly over so many experts.
+struct EvenChoices {
+  int64_t numGroups;
+  double topK;
+};
+
 /// The time of `op` under its schedule, if its function has `numTokens` tokens.
+/// `choices` replace those of the average rank.
 double estimateMicroseconds(FusedGemmOp op, int64_t numTokens,
-                            TargetAttr target, Speed speed);
+                            TargetAttr target, Speed speed,
+                            std::optional<EvenChoices> choices = {});
 
 } // namespace mlir::moe
 

@@ -16,8 +16,9 @@ static Speed getSpeed(const Machine &machine) {
               (reference.tflops / reference.processors)};
 }
 
-Forecaster::Forecaster(MLIRContext *context, const Machine &machine)
-    : machine(machine),
+Forecaster::Forecaster(MLIRContext *context, const Machine &machine,
+                       const ExpectedRouting &routing)
+    : machine(machine), routing(routing),
       target(TargetAttr::get(
           context, machine.arch, static_cast<int64_t>(machine.processors),
           int64_t{128}, CpuUnit::Simd, StringRef(), 0, 0, 0)),
@@ -96,6 +97,46 @@ double Forecaster::timeKernels(Operation *op, int64_t numTokens) {
          bytes / (machine.memoryGbps * kMemoryShare * 1e3);
 }
 
+static RoutingShape describeRouting(FusedGemmOp op, int64_t numTokens,
+                                    const ExpectedRouting &routing) {
+  PlanShape plan = *getPlanShape(op.getPlan());
+  int64_t ep = std::llround(1 / plan.share);
+  RoutingShape shape{getMaxTokensOf(op, numTokens), plan.topK,
+                     routing.numExperts ? routing.numExperts
+                                        : plan.numGroups * ep,
+                     plan.numGroups, ep};
+  auto routes = op->getBlock()->getOps<RouteOp>();
+  if (!llvm::hasSingleElement(routes))
+    return shape;
+  RouteOp route = *routes.begin();
+  shape.topK = getWidth(route.getIds().getType());
+  shape.numExperts = getWidth(route.getLogits().getType());
+  if (GroupsAttr limit = route.getGroupsAttr(); limit && !route.getGiven()) {
+    shape.numGroups = limit.getCount();
+    shape.numKeptGroups = limit.getKeep();
+  }
+  return shape;
+}
+
+std::optional<double> Forecaster::timeBusiest(Operation *op,
+                                              int64_t numTokens) {
+  auto gemm = dyn_cast<FusedGemmOp>(op);
+  if (!gemm || gemm.isDot() || !gemm.getPlan() ||
+      (getPlanShape(gemm.getPlan())->share == 1 && routing.loads.empty()))
+    return std::nullopt;
+  auto [entry, isNew] =
+      busiest.try_emplace(describeRouting(gemm, numTokens, routing));
+  if (isNew)
+    entry->second = estimateBusiest(entry->first, routing);
+  // Any further choices are those of a shared expert that is folded in.
+  EvenChoices choices = entry->second;
+  int64_t folded = std::max<int64_t>(0, getPlanShape(gemm.getPlan())->topK -
+                                            entry->first.topK);
+  choices.numGroups += folded;
+  choices.topK += real(folded);
+  return estimateMicroseconds(gemm, numTokens, target, speed, choices);
+}
+
 void Forecaster::addChunks(func::FuncOp layer, int64_t numTokens,
                            int64_t numChunks, Forecast &sum) {
   // The link time that the kernels since the send may still hide.
@@ -104,7 +145,8 @@ void Forecaster::addChunks(func::FuncOp layer, int64_t numTokens,
     int64_t own = getMaxTokensOf(op.getOperand(0), numTokens);
     if (getDomain(op.getOperand(0)) == Domain::Received)
       open = 0;
-    double compute = timeKernels(&op, numTokens);
+    double mean = timeKernels(&op, numTokens);
+    double compute = timeBusiest(&op, numTokens).value_or(mean);
     double hidden = std::min(open, compute);
     open -= hidden;
 
@@ -116,6 +158,7 @@ void Forecaster::addChunks(func::FuncOp layer, int64_t numTokens,
     open += link.overlappable;
 
     sum.compute += numChunks * compute;
+    sum.meanCompute += numChunks * mean;
     sum.link += numChunks * link.microseconds;
     sum.total += numChunks * (compute + link.microseconds - hidden);
     sum.traffic.fixedBytes += numChunks * link.traffic.fixedBytes;

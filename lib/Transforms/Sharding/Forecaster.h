@@ -4,15 +4,19 @@
 #define TRANSFORMS_SHARDING_FORECASTER_H
 
 #include "Transforms/Scheduling/Search.h"
+#include "Transforms/Sharding/Imbalance.h"
 #include "Transforms/Sharding/Links.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+
+#include <map>
 
 namespace mlir::moe {
 
 /// Estimates for sharded layers on one machine.
 class Forecaster {
 public:
-  Forecaster(MLIRContext *context, const Machine &machine);
+  Forecaster(MLIRContext *context, const Machine &machine,
+             const ExpectedRouting &routing);
 
   /// `layer` is sharded and fused. Its `moe.max_tokens` is that of a chunk.
   Forecast forecast(func::FuncOp layer, int64_t numTokens);
@@ -24,15 +28,19 @@ public:
 private:
   void schedule(FusedGemmOp op, int64_t numTokens);
   double timeKernels(Operation *op, int64_t numTokens);
+  /// Absent where all ranks are alike, and as the cost model expects them.
+  std::optional<double> timeBusiest(Operation *op, int64_t numTokens);
   void addChunks(func::FuncOp layer, int64_t numTokens, int64_t numChunks,
                  Forecast &sum);
 
   const Machine &machine;
+  const ExpectedRouting &routing;
   TargetAttr target;
   Speed speed;
   /// Candidates share many of their GEMMs. By types, format and sizes.
   DenseMap<std::tuple<Type, Type, Type, Attribute, Attribute>, GemmScheduleAttr>
       known;
+  std::map<RoutingShape, EvenChoices> busiest;
 };
 
 /// Of a sharded layer, on one rank.

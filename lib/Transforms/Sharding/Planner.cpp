@@ -31,16 +31,44 @@ double Candidate::getScore() const {
   return std::exp(sum / static_cast<double>(forecasts.size()));
 }
 
+/// A single dispatcher is listed for comparison, and yields to a mix that also
+/// serves the counts that were not asked about.
+static bool competes(const Candidate &candidate, ArrayRef<Candidate> all) {
+  const Sharding &own = candidate.sharding;
+  auto isItsMix = [&](const Candidate &other) {
+    return other.sharding.ep == own.ep && !other.sharding.limits.empty() &&
+           (other.rejection.empty() || !candidate.rejection.empty());
+  };
+  return !candidate.forecasts.empty() &&
+         (own.dispatchers.size() != 1 || llvm::none_of(all, isItsMix));
+}
+
+std::vector<const Candidate *> ShardingPlan::rank() const {
+  std::vector<const Candidate *> ranking;
+  for (const Candidate &candidate : candidates)
+    if (competes(candidate, candidates))
+      ranking.push_back(&candidate);
+  llvm::sort(ranking, [](const Candidate *a, const Candidate *b) {
+    return std::tuple(!a->rejection.empty(), a->getScore(), a) <
+           std::tuple(!b->rejection.empty(), b->getScore(), b);
+  });
+  return ranking;
+}
+
+const Candidate *ShardingPlan::findSmallest() const {
+  const Candidate *smallest = nullptr;
+  for (const Candidate &own : candidates)
+    if (!own.forecasts.empty() &&
+        (!smallest || own.getBytes(numLayers) < smallest->getBytes(numLayers)))
+      smallest = &own;
+  return smallest;
+}
+
 Result<Sharding> ShardingPlan::getSharding() const {
   if (chosen)
     return candidates[*chosen].sharding;
-  const Candidate &nearest = *llvm::min_element(candidates, [](const auto &a,
-                                                               const auto &b) {
-    auto need = [](const Candidate &c) {
-      return std::pair(c.forecasts.empty(), c.weightBytes + c.workspaceBytes);
-    };
-    return need(a) < need(b);
-  });
+  const Candidate *smallest = findSmallest();
+  const Candidate &nearest = smallest ? *smallest : candidates.front();
   return fail("no sharding is possible: with ep=", nearest.sharding.ep,
               ", tp=", nearest.sharding.tp, " and ",
               nearest.sharding.describeDispatchers(), ", ", nearest.rejection);
@@ -50,7 +78,8 @@ namespace {
 class Planner {
 public:
   Planner(ModuleOp layer, const MoeShardOptions &options,
-          const Request &request, const Machine &machine);
+          const Request &request, const Machine &machine,
+          const ExpectedRouting &routing);
 
   void weighAll(std::vector<Candidate> &candidates);
 
@@ -96,9 +125,10 @@ static int64_t chooseChunk(ModuleOp layer, const MoeShardOptions &options,
 }
 
 Planner::Planner(ModuleOp layer, const MoeShardOptions &options,
-                 const Request &request, const Machine &machine)
+                 const Request &request, const Machine &machine,
+                 const ExpectedRouting &routing)
     : layer(layer), options(options), request(request), machine(machine),
-      forecaster(layer.getContext(), machine),
+      forecaster(layer.getContext(), machine, routing),
       chunkTokens(chooseChunk(layer, options, request.tokens)) {
   for (int64_t count : options.tokenCounts)
     if (count > 0 && !llvm::is_contained(counts, count))
@@ -132,10 +162,7 @@ Candidate Planner::weigh(const Sharding &sharding, ModuleOp prepared) {
     candidate.forecasts.push_back(forecaster.forecast(function, count));
   candidate.weightBytes = getWeightBytes(prepared);
   candidate.workspaceBytes = forecaster.measureWorkspace(prepared);
-  double gigabytes =
-      (static_cast<double>(candidate.weightBytes) * options.residentLayers +
-       candidate.workspaceBytes) /
-      1e9;
+  double gigabytes = candidate.getBytes(options.residentLayers) / 1e9;
   if (gigabytes > machine.memoryGb)
     candidate.rejection =
         llvm::formatv("a rank needs {0:f2} GB of memory, and has {1:f2}",
@@ -204,25 +231,16 @@ void Planner::weighAll(std::vector<Candidate> &candidates) {
   }
 }
 
-/// A single dispatcher is listed for comparison, and yields to a mix that also
-/// serves the counts that were not asked about.
-static bool isEligible(const Candidate &candidate, ArrayRef<Candidate> all) {
-  const Sharding &own = candidate.sharding;
-  auto isItsMix = [&](const Candidate &other) {
-    return other.sharding.ep == own.ep && !other.sharding.limits.empty() &&
-           other.rejection.empty();
-  };
-  return candidate.rejection.empty() &&
-         (own.dispatchers.size() != 1 || llvm::none_of(all, isItsMix));
-}
-
 Result<ShardingPlan> moe::planSharding(ModuleOp layer,
-                                       const MoeShardOptions &options) {
+                                       const MoeShardOptions &options,
+                                       const ExpectedRouting &routing) {
   MOE_ASSIGN(Request request, Request::parse(options));
   MOE_ASSIGN(Machine machine, findMachine(options.machine));
   if (options.ranksPerNode > 0)
     machine.ranksPerNode = options.ranksPerNode;
-  ShardingPlan plan{machine.name, {}, {}};
+  ShardingPlan plan{machine.name, machine.memoryGb * 1e9,
+                    options.residentLayers,
+                    static_cast<int64_t>(machine.ranksPerNode)};
   if (options.ranks > 1 && isForEngine(layer))
     return fail(
         "a layer is not sharded if it reads its weights from parameters, or "
@@ -231,7 +249,9 @@ Result<ShardingPlan> moe::planSharding(ModuleOp layer,
     Sharding sharding;
     sharding.foldsShared = options.foldShared && !isForEngine(layer);
     sharding.chunkTokens = chooseChunk(layer, options, TokenLayout::Replicated);
-    return ShardingPlan{machine.name, {{sharding}}, 0};
+    plan.candidates = {{sharding}};
+    plan.chosen = 0;
+    return plan;
   }
   if (layer->hasAttr(kMeshAttrName))
     return fail("the layer is sharded already");
@@ -248,14 +268,12 @@ Result<ShardingPlan> moe::planSharding(ModuleOp layer,
     weighed.tokenCounts.clear();
     weighed.maxTokens = 0;
   }
-  Planner(layer, weighed, request, machine).weighAll(plan.candidates);
+  Planner(layer, weighed, request, machine, routing).weighAll(plan.candidates);
   for (Candidate &candidate : plan.candidates)
     candidate.sharding.chunkTokens =
         chooseChunk(layer, options, request.tokens);
-  for (auto [index, candidate] : llvm::enumerate(plan.candidates))
-    if (isEligible(candidate, plan.candidates) &&
-        (!plan.chosen ||
-         candidate.getScore() < plan.candidates[*plan.chosen].getScore()))
-      plan.chosen = index;
+  if (auto ranking = plan.rank();
+      !ranking.empty() && ranking[0]->rejection.empty())
+    plan.chosen = ranking[0] - plan.candidates.data();
   return plan;
 }
