@@ -187,6 +187,9 @@ def test_defaults_are_those_of_transformers(moe_run, tmp_path, model_type):
     config = CONFIG_MAPPING[model_type](**given)
     if model_type == "nemotron_h":
         given["layers_block_type"] = config.layers_block_type
+    # transformers builds no MTP layer from its default, so only a stated count tells of any.
+    if count := getattr(config, "num_nextn_predict_layers", 0):
+        given["num_nextn_predict_layers"] = count
     path = tmp_path / "config.json"
     seen = []
     for text in (json.dumps(given | {"model_type": model_type}), config.to_json_string(False)):
