@@ -130,7 +130,7 @@ private:
   SmallVector<int64_t> groups;
   SmallVector<int64_t> places;
   std::vector<double> ends;
-  std::mt19937_64 random;
+  std::mt19937_64 random{static_cast<uint64_t>(shape.numExperts)};
 };
 } // namespace
 
