@@ -54,7 +54,10 @@ TEST_F(CheckpointTest, ReadsUnalignedRangesWithConversion) {
   EXPECT_EQ(checkpoint.describe("empty")->type, DType::F16);
   EXPECT_TRUE(failsWith(checkpoint.check("scalar", {}), "found U8"));
   EXPECT_TRUE(failsWith(checkpoint.check("v", {}), "no tensor 'v'"));
-  EXPECT_TRUE(failsWith(checkpoint.check("w", {40000}), "found [2, 20000]"));
+  EXPECT_TRUE(failsWith(checkpoint.check("w", {20000, 2}), "found [2, 20000]"));
+  EXPECT_TRUE(failsWith(checkpoint.check("w", {20000}), "found [2, 20000]"));
+  // The parts of a vector may be rows, as ERNIE 4.5 VL's correction biases are.
+  EXPECT_TRUE(succeeds(checkpoint.check("w", {40000})));
   EXPECT_TRUE(
       failsWith(checkpoint.read("w", {2, 20000}, 39999, 2, DType::F32, nullptr),
                 "cannot read 2 elements"));

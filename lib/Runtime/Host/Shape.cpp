@@ -67,7 +67,7 @@ static bool isJoined(Shape split, const Shape &joined) {
 Status moert::checkWeightShape(const std::string &path, const std::string &name,
                                const Shape &expected, const Shape &found) {
   if ((expected.size() == 3 && isJoined(expected, found)) ||
-      (expected.size() == 2 && found.size() == 3 && isJoined(found, expected)))
+      (found.size() > expected.size() && isJoined(found, expected)))
     return {};
   return checkShape(path, name, expected, found);
 }

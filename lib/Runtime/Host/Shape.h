@@ -30,7 +30,8 @@ Status checkShape(const std::string &path, const std::string &name,
 Status checkRange(const std::string &name, const Shape &shape, int64_t first,
                   int64_t count);
 
-/// The same, but a stack may have its matrices' rows joined, or the reverse.
+/// The same, but a stack may have its matrices' rows joined, and the parts of a
+/// matrix or a vector may be stacked.
 Status checkWeightShape(const std::string &path, const std::string &name,
                         const Shape &expected, const Shape &found);
 
