@@ -122,6 +122,13 @@ def test_model_that_does_not_fit(moe_run, qwen, machine, needed):
     assert "sharding" in moe_run.report(*options, "--resident-layers", 1)
 
 
+def test_options_that_allow_no_more_ranks(moe_run, qwen):
+    options = ["--ranks", 2, "--dispatcher", "local", "--batch-invariant"]
+    result = moe_run(qwen, "--explain", *options, status=1)
+    assert result.stdout.endswith("The model does not fit.\n")
+    assert "GB of memory" in result.stderr
+
+
 def test_one_layer_of_it_still_compiles(moe_run, qwen):
     assert "moe.mesh" in moe_run(qwen, "--ranks", 2, "--emit", "sharded").stdout
 

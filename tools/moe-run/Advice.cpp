@@ -47,15 +47,15 @@ static Status findLeaders(const Layer &layer, driver::ProgramRequest request,
 }
 
 /// Tries powers of two within a node, and then whole nodes.
-static Status findNeededRanks(const Layer &layer,
-                              driver::ProgramRequest request,
-                              const ShardingPlan &plan, Advice &advice) {
+static std::optional<int64_t> findNeededRanks(const Layer &layer,
+                                              driver::ProgramRequest request,
+                                              const ShardingPlan &plan) {
   /// Each rank's copy of the router is no part of the total.
   constexpr double kShardedShare = 0.9;
   constexpr int kMostTries = 8;
   const Candidate *smallest = plan.findSmallest();
   if (!smallest)
-    return {};
+    return std::nullopt;
   MoeShardOptions &options = request.sharding;
   double least = kShardedShare * static_cast<double>(options.ranks) *
                  static_cast<double>(smallest->weightBytes) *
@@ -74,22 +74,21 @@ static Status findNeededRanks(const Layer &layer,
       continue;
     ++tries;
     options.ranks = ranks;
-    MOE_ASSIGN(ShardingPlan larger, replan(layer, request));
-    if (larger.chosen) {
-      advice.neededRanks = ranks;
-      break;
-    }
+    // Some options hold only for few ranks.
+    if (auto larger = replan(layer, request); larger.ok() && larger->chosen)
+      return ranks;
   }
-  return {};
+  return std::nullopt;
 }
 
 Result<Advice> moerun::advise(const Layer &layer,
                               const driver::ProgramRequest &request,
                               const ShardingPlan &plan) {
   Advice advice;
-  MOE_TRY(plan.chosen
-              ? findLeaders(layer, request,
-                            plan.candidates[*plan.chosen].sharding, advice)
-              : findNeededRanks(layer, request, plan, advice));
+  if (plan.chosen)
+    MOE_TRY(findLeaders(layer, request, plan.candidates[*plan.chosen].sharding,
+                        advice));
+  else
+    advice.neededRanks = findNeededRanks(layer, request, plan);
   return advice;
 }
