@@ -1,7 +1,9 @@
 """Checkpoints whose quantised experts transformers loads as wrong floats, with no error."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from transformers.integrations.compressed_tensors import get_experts_scheme
@@ -49,9 +51,25 @@ def check_dropped_tensors(model: Any, names: Iterable[str]) -> None:
             raise _refuse(f"it has dropped '{name}'")
 
 
+def _check_side_file(source: str) -> None:
+    """ModelOpt may state its format only there. Without an algorithm, it is for the KV cache."""
+    path = Path(source, "hf_quant_config.json")
+    if not source or not path.is_file():
+        return
+    try:
+        stated = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise MoeError(f"'{path}' is no JSON: {error}") from error
+    match stated:
+        case {"quantization": {"quant_algo": str(name)}} | {"quant_algo": str(name)}:
+            raise _refuse(f"it ignores the format {name} that '{path}' states")
+
+
 def check_loaded(model: Any) -> None:
     check_config(model.config)
     quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is None:
+        _check_side_file(str(getattr(model, "name_or_path", "")))
     config = getattr(getattr(quantizer, "quantization_config", None), "quantization_config", None)
     if config is None or not getattr(config, "config_groups", None):
         return

@@ -425,6 +425,10 @@ def test_scales_that_the_config_does_not_state_are_not_dropped(write):
     path.write_text(json.dumps(config))
     with pytest.raises(MoeError, match=r"dropped '.*experts\.down_proj_scale'"):
         load(path.parent)
+    side_file = path.with_name("hf_quant_config.json")
+    side_file.write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    with pytest.raises(MoeError, match=r"ignores the format FP8 that '.*hf_quant_config\.json'"):
+        replace_blocks(load(path.parent, "eager"))
 
 
 def test_mxfp8_is_read_in_place(write, monkeypatch):
