@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 import json
 import pickle
 import re
@@ -15,7 +16,12 @@ import pytest
 import torch
 from compressed_tensors.offload import offload_module
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    CompressedTensorsConfig,
+    FineGrainedFP8Config,
+)
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizer_auto_round import AutoRoundQuantizer
 from transformers.quantizers.quantizer_awq import AwqQuantizer
@@ -51,6 +57,7 @@ PACKED_BY_LIBRARIES = sorted(
     if "transformers" not in path.name and path.name not in REFUSED
 )
 GROUP = "config_groups.group_0"
+HUB_NAME = "example/moe"
 
 
 @pytest.fixture(autouse=True)
@@ -417,18 +424,86 @@ def test_models_that_transformers_has_misread_are_refused(write, format, message
         model.set_experts_implementation("moe_mlir")
 
 
-def test_scales_that_the_config_does_not_state_are_not_dropped(write):
-    """ModelOpt may state them in a file of its own, which transformers does not read."""
-    path = write("modelopt-fp8").model / "config.json"
-    config = json.loads(path.read_text())
+def drop_format(folder):
+    """ModelOpt may state it in a file of its own, which transformers does not read or fetch."""
+    config = json.loads((folder / "config.json").read_text())
     del config["quantization_config"]
-    path.write_text(json.dumps(config))
-    with pytest.raises(MoeError, match=r"dropped '.*experts\.down_proj_scale'"):
-        load(path.parent)
-    side_file = path.with_name("hf_quant_config.json")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_scales_that_the_config_does_not_state_are_not_dropped(write):
+    folder = drop_format(write("modelopt-fp8").model)
+    with pytest.raises(MoeError, match=r"dropped '.*experts\.0\.down_proj\.weight_scale'"):
+        load(folder)
+    side_file = folder / "hf_quant_config.json"
     side_file.write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     with pytest.raises(MoeError, match=r"ignores the format FP8 that '.*hf_quant_config\.json'"):
-        replace_blocks(load(path.parent, "eager"))
+        replace_blocks(load(folder, "eager"))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """Puts a folder into the Hub's default cache, as a commit of `HUB_NAME`. Nothing is fetched."""
+    root = tmp_path / "hub"
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(root))
+
+    def add(folder, branch="main", root=root):
+        repository = root / f"models--{HUB_NAME.replace('/', '--')}"
+        commit = hashlib.sha1(branch.encode()).hexdigest()
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / branch).write_text(commit)
+
+    return add
+
+
+def add_index(folder):
+    shard = (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize(
+    ("format", "family", "has_index"),
+    [("modelopt-fp8", "qwen3_moe", False), ("nvfp4", "mixtral", True)],
+)
+def test_scales_in_the_cache_of_the_hub_are_not_dropped(write, cache, format, family, has_index):
+    pair = write(format, family)
+    if has_index:
+        add_index(pair.model)
+    cache(pair.exact)
+    cache(drop_format(pair.model), "quantised")
+    model = load(HUB_NAME, "eager", revision="quantised", ignore_mismatched_sizes=True)
+    message = r"dropped '.*experts\.0\.\w+\.weight_scale', whose format config.json does not"
+    with pytest.raises(MoeError, match=message):
+        replace_blocks(model)
+    with pytest.raises(MoeError, match=message):
+        model.set_experts_implementation("moe_mlir")
+    assert replace_blocks(load(HUB_NAME, "eager")) == LAYERS
+
+
+@pytest.mark.parametrize("format", ["modelopt-fp8", "int8"])
+def test_values_without_scales_are_refused_if_their_files_are_lost(write, cache, tmp_path, format):
+    cache(drop_format(write(format).model), root=tmp_path / "elsewhere")
+    model = load(HUB_NAME, "eager", torch.bfloat16, cache_dir=tmp_path / "elsewhere")
+    with pytest.raises(MoeError, match=r"experts\.gate_up_proj' holds values of 8 bits without"):
+        replace_blocks(model)
+
+
+def test_scales_that_are_applied_or_of_other_layers_are_no_obstacle(write, cache):
+    pair = write("fp8-block")
+    cache(pair.model, "expanded")
+    extra = ["mtp.layers.0.mlp.experts.0", f"model.layers.{LAYERS}.mlp.experts.0"]
+    scales = {f"{name}.down_proj.weight_scale": torch.ones(()) for name in extra}
+    config = json.loads((pair.exact / "config.json").read_text())
+    checkpoints.save(read(pair.exact) | scales, config, pair.exact)
+    cache(pair.exact)
+    expand = {"quantization_config": FineGrainedFP8Config(dequantize=True)}
+    assert replace_blocks(widen(load(HUB_NAME, "eager", revision="expanded", **expand))) == LAYERS
+    assert replace_blocks(load(HUB_NAME, "eager")) == LAYERS
 
 
 def test_mxfp8_is_read_in_place(write, monkeypatch):
