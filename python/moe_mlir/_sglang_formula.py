@@ -1,4 +1,4 @@
-"""What SGLang's Triton and Marlin runners compute from a `MoeRunnerConfig` and their weights."""
+"""What SGLang's kernels compute from a `MoeRunnerConfig` and their weights."""
 
 import dataclasses
 from collections.abc import Collection
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from moe_mlir._config import Activation, ClampedSwiglu, ExpertsConfig, Format
 from moe_mlir._engine import Unsupported, make_8_bit_format, name_tensors, refuse_any, view_scales
+from moe_mlir._engine_weights import Weights
 
 #: Any other field must have its default.
 _CONFIG_FIELDS = {
@@ -140,18 +141,30 @@ def describe_config(settings: Any, weights: Any, device: torch.device) -> Expert
     )
 
 
-def describe_marlin_config(
-    layer: Any, format: Format | None, device: torch.device
-) -> ExpertsConfig:
+def _check_cutlass(config: ExpertsConfig, settings: Any) -> None:
+    """That kernel is told of no setting but the scale, and ignores the others."""
+    is_swiglu = config.activation == "silu" and settings.is_gated
+    if not is_swiglu or config.weight_on_input or not config.combine:
+        raise Unsupported("SGLang's kernel for its format computes only a plain, combined SwiGLU")
+
+
+def describe_packed_config(layer: Any, weights: Weights, device: torch.device) -> ExpertsConfig:
     """Raises `Unsupported`."""
     settings = layer.moe_runner_config
     has_alpha = settings.gemm1_alpha is not None
     is_scaled = layer.should_fuse_routed_scaling_factor_in_topk
+    # Only the method of gpt-oss's checkpoints has biases, and reorders the gate's rows for Marlin.
+    is_as_gpt_oss = "_bias" in weights.suffixes
+    is_interleaved = has_alpha and settings.gate_up_interleaved
+    is_swiglu = settings.activation == "silu"
     refuse_any(
         {
-            "it has biases": layer.with_bias,
+            "it has biases": layer.with_bias and not is_as_gpt_oss,
+            "SGLang multiplies its first bias by the routing weight": (
+                is_as_gpt_oss and settings.apply_router_weight_on_input
+            ),
             "SGLang's runners disagree on whether its gate is interleaved": (
-                has_alpha and settings.activation == "silu" and settings.gate_up_interleaved
+                is_interleaved and is_swiglu != is_as_gpt_oss
             ),
             "its gate is interleaved": getattr(layer, "inference_moe_w13_interleaved", False),
             "SGLang's runners disagree on a gemm1_clamp_limit without gemm1_alpha": (
@@ -165,5 +178,12 @@ def describe_marlin_config(
         }
     )
     config = _describe_settings(settings, device)
-    scale = 1.0 if is_scaled else config.scale
-    return dataclasses.replace(config, format=format, packed=True, scale=scale)
+    if layer.runner_backend is None:
+        _check_cutlass(config, settings)
+    return dataclasses.replace(
+        config,
+        interleaved=is_interleaved and is_swiglu,
+        format=weights.format,
+        packed=True,
+        scale=1.0 if is_scaled else config.scale,
+    )

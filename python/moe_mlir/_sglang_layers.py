@@ -24,7 +24,7 @@ from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parall
 from sglang.srt.utils import use_intel_amx_backend
 from torch import Tensor
 
-from moe_mlir import _compressing, _sglang_marlin
+from moe_mlir import _compressing, _sglang_packed
 from moe_mlir._compiler import Options
 from moe_mlir._config import ExpertsConfig
 from moe_mlir._engine import (
@@ -41,7 +41,7 @@ from moe_mlir._library import MoeError
 from moe_mlir._mirrors import Mirrors
 from moe_mlir._sglang_formula import (
     describe_config,
-    describe_marlin_config,
+    describe_packed_config,
     describe_tensors,
     ignores_routing_weights,
 )
@@ -66,7 +66,7 @@ _PLAIN_LOAD_FORMATS = (
 
 def _get_method(layer: Any) -> Any:
     """What knows the layer's format."""
-    wrappers = "CompressedTensorsFusedMoEMethod", "GPTQMarlinMoEMethod"
+    wrappers = "CompressedTensorsFusedMoEMethod", "GPTQMarlinMoEMethod", "AWQMoEMethod"
     return layer.scheme if type(layer.quant_method).__name__ in wrappers else layer.quant_method
 
 
@@ -85,7 +85,7 @@ def _get_triton_weights(layer: Any) -> Any:
     )
 
 
-def _check_layer(layer: Any, methods: Collection[str], runner: str) -> None:
+def _check_layer(layer: Any, methods: Collection[str], runners: Collection[str]) -> None:
     if not (dispatcher := get_moe_a2a_backend()).is_none():
         raise Unsupported(f"moe_mlir does not take tokens from the dispatcher {dispatcher.value}")
     if get_exec().kernel.enable_nvidia_megakernel:
@@ -94,10 +94,10 @@ def _check_layer(layer: Any, methods: Collection[str], runner: str) -> None:
         raise Unsupported(f"its class {type(layer).__name__} has a formula of its own")
     if (method := type(_get_method(layer)).__name__) not in methods:
         raise Unsupported(f"moe_mlir does not read the weights of {method}")
-    if layer.runner_backend.value != runner:
+    if runners and layer.runner_backend.value not in runners:
         raise Unsupported(
             f"it is set up for the runner {layer.runner_backend.value}; moe_mlir takes the place "
-            f"of --moe-runner-backend {runner}"
+            f"of --moe-runner-backend {' or '.join(runners)}"
         )
     if use_intel_amx_backend(layer):
         raise Unsupported("SGLang has rearranged its weights for its own CPU kernels")
@@ -180,7 +180,7 @@ class _Core(abc.ABC):
 class _TritonCore(_Core):
     def __init__(self, layer: Any, device: torch.device, options: Options) -> None:
         super().__init__(layer)
-        _check_layer(layer, _METHODS, "triton")
+        _check_layer(layer, _METHODS, ["triton"])
         settings = layer.moe_runner_config
         weights = _get_triton_weights(layer)
         self.config = describe_config(settings, weights, device)
@@ -220,12 +220,14 @@ class _TritonCore(_Core):
             return FusedMoE.run_moe_core(self._layer, dispatched)
 
 
-class _MarlinCore(_Core):
+class _PackedCore(_Core):
     """Made before SGLang has rearranged the weights, so its kernel can take no call."""
 
     def __init__(self, layer: Any, options: Options) -> None:
         super().__init__(layer)
-        _check_layer(layer, _sglang_marlin.FINDERS, "marlin")
+        method = _get_method(layer)
+        find_weights, runners = _sglang_packed.METHODS[type(method).__name__]
+        _check_layer(layer, _sglang_packed.METHODS, runners)
         _check_mirrors()
         load_format = get_model().load_format
         refuse_any(
@@ -234,20 +236,22 @@ class _MarlinCore(_Core):
                 f"the load format is {load_format}": load_format not in _PLAIN_LOAD_FORMATS,
             }
         )
-        method = _get_method(layer)
-        weights = _sglang_marlin.FINDERS[type(method).__name__](method)
+        self._weights = weights = find_weights(method, layer)
         tensors = weights.read(layer)
         device = tensors["down"].device
-        self.config = describe_marlin_config(layer, weights.format, device)
+        self.config = describe_packed_config(layer, weights, device)
         check_support(tensors, self.config, device, options)
         self._experts = Experts(tensors, self.config, options=options)
-        self._mirrors = _sglang_marlin.pack(layer, weights, self._experts)
+        self._mirrors = _sglang_packed.pack(layer, weights, self._experts)
+        keys = weights.name_parameters()
+        self._biases = [keys[name] for name in tensors if name.endswith("_bias")]
         self.description = f"{weights.label}, packed"
 
     def _read(self) -> dict[str, Tensor]:
         if not torch.compiler.is_compiling():
             self._mirrors.settle()
-        return self._mirrors.tensors
+        biases = {key: getattr(self._layer, key) for key in self._biases}
+        return self._weights.view(biases) | self._mirrors.tensors
 
     def _fall_back(self, dispatched: Any, obstacle: str) -> Any:
         tokens = dispatched.hidden_states
@@ -279,7 +283,7 @@ def _pack_or_process(process: Callable[[Any], None], layer: Any) -> None:
     """After every load. `layer.moe_mlir` is then our core, or why the layer has none."""
     if not hasattr(layer, "moe_mlir"):
         try:
-            layer.moe_mlir = _MarlinCore(layer, _choose_options())
+            layer.moe_mlir = _PackedCore(layer, _choose_options())
         except (Unsupported, MoeError) as obstacle:
             layer.moe_mlir = str(obstacle)
         else:
@@ -289,8 +293,8 @@ def _pack_or_process(process: Callable[[Any], None], layer: Any) -> None:
 
 
 def watch_loading(layer: Any) -> None:
-    """A layer for Marlin has to be taken as it is loaded, before its weights are rearranged."""
-    if type(_get_method(layer)).__name__ in _sglang_marlin.FINDERS:
+    """A layer that we pack has to be taken as it is loaded, before its weights are rearranged."""
+    if type(_get_method(layer)).__name__ in _sglang_packed.METHODS:
         method = layer.quant_method
         process = method.process_weights_after_loading
         method.process_weights_after_loading = functools.partial(_pack_or_process, process)

@@ -12,9 +12,11 @@ from moe_mlir._engine import Unsupported, make_8_bit_format
 from moe_mlir._engine_weights import (
     COMPRESSED_MXFP4,
     COMPRESSED_NVFP4,
+    INT4_WITH_FP8,
     MXFP4,
     PACKED_SUFFIXES,
     Weights,
+    find_wna16,
     make_integer_format,
     make_modelopt_nvfp4,
 )
@@ -139,18 +141,8 @@ def _find_awq(method: Any, layer: Any) -> Weights:
 
 
 def _find_wna16(method: Any, layer: Any) -> Weights:
-    """GPTQ and AWQ in shapes that Marlin refuses. vLLM's loader has converted them to bytes."""
-    config = method.quant_config
-    if config.full_config.get("desc_act"):
-        raise Unsupported("vLLM does not load its activation order")
-    suffixes = {"": "qweight", "_scales": "scales"}
-    has_bytes = config.weight_bits == 8
-    if config.has_zp:
-        if has_bytes:
-            raise Unsupported("its GPTQ quantisation in 8 bits is asymmetric")
-        suffixes["_zeros"] = "qzeros"
-    format = _make_integers(config.weight_bits, layer.group_size)
-    return Weights(config.linear_quant_method.upper(), format, suffixes, has_split_words=has_bytes)
+    _check_16_bit_inputs()
+    return find_wna16(method, layer)
 
 
 def _find_compressed_wna16(method: Any, layer: Any) -> Weights:
@@ -160,7 +152,7 @@ def _find_compressed_wna16(method: Any, layer: Any) -> Weights:
     suffixes = dict(PACKED_SUFFIXES)
     if not scheme.symmetric:
         suffixes["_zeros"] = "weight_zero_point"
-    if scheme.actorder == "group":
+    if scheme.actorder in ("group", "dynamic"):
         suffixes["_groups"] = "weight_g_idx"
     format = _make_integers(scheme.num_bits, method.group_size)
     label = f"W{scheme.num_bits}A16"
@@ -172,7 +164,7 @@ def _find_int4_with_fp8(method: Any, layer: Any) -> Weights:
     if method.weight_quant.type != "int" or method.input_quant.type != "float":
         raise Unsupported("its compressed-tensors scheme is not int4 with fp8 activations")
     format = Format(codec="int4", block=(1, method.group_size), inputs="e4m3")
-    return Weights("int4 with fp8 activations", format, PACKED_SUFFIXES)
+    return Weights(INT4_WITH_FP8, format, PACKED_SUFFIXES)
 
 
 #: By the exact class, as a subclass may hold its weights in another way.

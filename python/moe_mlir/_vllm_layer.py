@@ -11,7 +11,6 @@ from torch import Tensor
 from moe_mlir import _compressing
 from moe_mlir._config import ExpertsConfig, Routing
 from moe_mlir._engine import Unsupported, check_support
-from moe_mlir._engine_weights import invert_global_scales
 from moe_mlir._experts import PACKED, Experts
 from moe_mlir._mirrors import Mirror, Mirrors
 from moe_mlir._vllm_formats import find_weights
@@ -140,10 +139,7 @@ class Layer:
         """After every load."""
         if self._packed is None:
             return
-        tensors = self._read()
-        if self._weights.has_reciprocals:
-            tensors = invert_global_scales(tensors)
-        self._packed.pack(self._experts[torch.float32], tensors)
+        self._packed.pack(self._experts[torch.float32], self._weights.convert(self._read()))
 
     def run(
         self, tokens: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None = None

@@ -113,11 +113,15 @@ def draw_integers(rows, columns, has_zeros, bits=4, group=GROUP):
     return codes, zeros, draw_scales(codes, *shape)
 
 
-def draw_gptq(rows, columns, *, is_reordered=False, bits=4, has_order=True):
-    codes, zeros, scales = draw_integers(rows, columns, False, bits)
-    # The gate and the up projection have the same input, and so the same order.
+def draw_groups(columns, is_reordered, group=GROUP):
+    """The gate and the up projection have the same input, and so the same order."""
     shuffled = torch.randperm(columns, generator=torch.Generator().manual_seed(columns))
-    groups = (shuffled if is_reordered else torch.arange(columns)) // GROUP
+    return (shuffled if is_reordered else torch.arange(columns)) // group
+
+
+def draw_gptq(rows, columns, *, is_reordered=False, bits=4, has_order=True, has_zeros=False):
+    codes, zeros, scales = draw_integers(rows, columns, has_zeros, bits)
+    groups = draw_groups(columns, is_reordered)
     tensors = {
         "qweight": pack_words(codes, bits).T,
         "qzeros": pack_words(zeros.T - 1, bits),
@@ -138,8 +142,9 @@ def draw_awq(rows, columns):
     return tensors, (codes - spread(zeros, codes)) * spread(scales, codes)
 
 
-def draw_packed(rows, columns, *, has_zeros=False, bits=4, group=GROUP):
+def draw_packed(rows, columns, *, has_zeros=False, bits=4, group=GROUP, is_reordered=False):
     codes, zeros, scales = draw_integers(rows, columns, has_zeros, bits, group)
+    groups = draw_groups(columns, is_reordered, group)
     tensors = {
         "weight_packed": pack_words(codes, bits),
         "weight_scale": scales.bfloat16(),
@@ -147,7 +152,9 @@ def draw_packed(rows, columns, *, has_zeros=False, bits=4, group=GROUP):
     }
     if has_zeros:
         tensors["weight_zero_point"] = pack_words(zeros.T, bits).T
-    return tensors, (codes - spread(zeros, codes)) * spread(scales, codes)
+    if is_reordered:
+        tensors["weight_g_idx"] = groups.int()
+    return tensors, (codes - zeros[:, groups]) * scales[:, groups]
 
 
 def draw_mxfp4(experts, rows, columns):
@@ -213,9 +220,10 @@ def configure_w8a8(kind):
     )
 
 
-def configure_packed(is_symmetric, bits=4, group=GROUP, inputs=None):
+def configure_packed(is_symmetric, bits=4, group=GROUP, inputs=None, **settings):
     weights = {"num_bits": bits, "type": "int", "strategy": "group", "group_size": group}
-    return configure_compressed("pack-quantized", weights | {"symmetric": is_symmetric}, inputs)
+    weights |= {"symmetric": is_symmetric, **settings}
+    return configure_compressed("pack-quantized", weights, inputs)
 
 
 def configure_mx(layout, bits, inputs=None):
@@ -242,8 +250,8 @@ def configure_mixed(*algorithms):
     return configure_modelopt("MIXED_PRECISION", quantized_layers=layers)
 
 
-def configure_auto_round(others):
-    settings = {"bits": 4, "group_size": GROUP, "sym": True, "data_type": "int"}
+def configure_auto_round(others, bits=4, is_symmetric=True):
+    settings = {"bits": bits, "group_size": GROUP, "sym": is_symmetric, "data_type": "int"}
     settings |= {"packing_format": "auto_round:auto_gptq"}
     floats = {name: {"bits": 16, "data_type": "float"} for name in others}
     return {"quant_method": "auto-round", "extra_config": floats, **settings}
@@ -268,6 +276,7 @@ def configure_awq(others):
 
 draw_fp8 = partial(draw_8_bit, dtype=torch.float8_e4m3fn)
 draw_static_fp8 = partial(draw_fp8, block=(0, 0), is_static=True)
+draw_with_zeros = partial(draw_gptq, has_order=False, has_zeros=True)
 FP8_TOKENS = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 #: How to draw a matrix, or one of each layer, and the `quantization_config` given the names of the
 #: other linear layers.
@@ -298,6 +307,17 @@ FORMATS = {
     "w4afp8": (draw_w4afp8, configure_fp8(quant_method="w4afp8")),
     "gptq-int8": (partial(draw_gptq, bits=8), configure_gptq(False, bits=8)),
     "auto-round": (partial(draw_gptq, has_order=False), configure_auto_round),
+    "auto-round-zeros": (draw_with_zeros, partial(configure_auto_round, is_symmetric=False)),
+    "auto-round-int8-zeros": (
+        partial(draw_with_zeros, bits=8),
+        partial(configure_auto_round, bits=8, is_symmetric=False),
+    ),
+    "w8a16-zeros": (partial(draw_packed, bits=8, has_zeros=True), configure_packed(False, bits=8)),
+    "w4a16-reordered": (
+        partial(draw_packed, is_reordered=True),
+        # compressed-tensors' other name for "group".
+        configure_packed(True, actorder="dynamic"),
+    ),
 }
 #: vLLM runs Qwen3 in these formats only with sizes that are multiples of 256.
 OTHER_HIDDEN = dict.fromkeys(["w4-fp8", "w4afp8", "ct-mxfp4", "ct-mxfp4-fp8"], 256)

@@ -17,13 +17,13 @@ from sglang.srt.layers.moe.token_dispatcher import StandardDispatchOutput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeA2ABackend, initialize_moe_config
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS
-from sglang.srt.layers.quantization.gptq import GPTQMarlinMoEMethod
-from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
 from sglang.srt.lora.layers import FusedMoEWithLoRA
+from sglang.srt.model_loader.weight_utils import resolve_expert_param_name
+from sglang.srt.models.gpt_oss import GptOssForCausalLM
 from sglang.srt.runtime_context import SpawnRanks, get_flags, publish
 from sglang.srt.server_args import ServerArgs
 
-from checkpoints import FORMATS
+from checkpoints import FORMATS, draw_mxfp4
 from moe_mlir import MoeError, _sglang, _sglang_formula, _sglang_layers
 from packing_on_cpu import treat_packing_as_compression
 
@@ -48,30 +48,34 @@ def draw_parameters(layer):
         parameter.data.copy_(drawn)
 
 
-def make_layer(server=None, quantization=None, load=draw_parameters, **settings):
+def make_layer(server=None, quantization=None, load=draw_parameters, process=None, **settings):
+    """`process` takes the place of SGLang's own step after loading."""
     logging.basicConfig(level=logging.INFO, force=True)
     arguments = ServerArgs(model_path="dummy", device="cpu", **server or {})
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
     initialize_moe_config()
     init_parallel_runtime(server_args=arguments, device="cpu", dist_port=0)
     if quantization:
-        method = QUANTIZATION_METHODS[quantization["quant_method"]]
+        name = settings.pop("method", quantization["quant_method"])
+        method = QUANTIZATION_METHODS[name]
         settings["quant_config"] = method.from_config(quantization)
     sizes = {"num_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": WIDTH}
     usual = {"layer_id": 0, "top_k": TOP_K, "params_dtype": torch.float16, "inplace": False}
     layer = FusedMoE(**sizes | usual | settings)
     torch.manual_seed(0)
+    if process:
+        layer.quant_method.process_weights_after_loading = process
     _sglang._after_building(None, layer)
     load(layer)
     layer.quant_method.process_weights_after_loading(layer)
     return layer
 
 
-def draw_inputs(tokens=TOKENS, top_k=TOP_K):
+def draw_inputs(tokens=TOKENS, top_k=TOP_K, hidden=HIDDEN):
     """Some choices are another rank's."""
     ids = (torch.rand(tokens, EXPERTS + 1).topk(top_k).indices - 1).int()
     routing = StandardTopKOutput(0.25 + torch.rand(tokens, top_k), ids, None)
-    return torch.randn(tokens, HIDDEN).half(), routing
+    return torch.randn(tokens, hidden).half(), routing
 
 
 def find_triton_weights(layer, dispatched):
@@ -142,43 +146,82 @@ def compare(*, device="cpu", keeps_weights=False, interleaves=False, **settings)
 
 def load_checkpoint(layer, format):
     """Through SGLang's loader. Returns the weights of w1, w3 and w2, in float32."""
-    exact = []
-    shapes = {"w1": (WIDTH, HIDDEN), "w3": (WIDTH, HIDDEN), "w2": (HIDDEN, WIDTH)}
+    exact, width, parameters = [], layer.intermediate_size_per_partition, layer._parameters
+    shapes = {"w1": (width, HIDDEN), "w3": (width, HIDDEN), "w2": (HIDDEN, width)}
     for shard, shape in shapes.items():
         drawn = [FORMATS[format][0](*shape) for _ in range(EXPERTS)]
         exact.append(torch.stack([weights for _, weights in drawn]))
         for expert, (tensors, _) in enumerate(drawn):
             for suffix, tensor in tensors.items():
                 name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
-                parameter = getattr(layer, name)
+                parameter = parameters[resolve_expert_param_name(name, parameters)]
                 parameter.weight_loader(parameter, tensor, name, shard, expert)
     return exact
 
 
-def make_packed_layer(format, device="cpu", **settings):
-    """With the formula of a GPU, on any device. Also returns its weights."""
-    exact = []
+def load_gpt_oss(layer, format):
+    """Through the model's loader. Returns both matrices, each followed by its bias."""
+    hidden, width = layer.hidden_size, layer.intermediate_size_per_partition
+    model = torch.nn.ModuleDict({"experts": layer})
+    model.config = types.SimpleNamespace(intermediate_size=width, num_local_experts=EXPERTS)
+    model._is_on_this_pp_rank = lambda _: True
+    stored, exact = [], []
+    for name, shape in {"gate_up_proj": (2 * width, hidden), "down_proj": (hidden, width)}.items():
+        tensors, weights = draw_mxfp4(EXPERTS, *shape)
+        tensors["bias"] = torch.randn(EXPERTS, shape[0]).bfloat16()
+        stored += [(f"experts.{name}_{suffix}", tensor) for suffix, tensor in tensors.items()]
+        exact += [weights, tensors["bias"].float()]
+    GptOssForCausalLM._load_mxfp4_experts_weights(model, stored)
+    return exact
 
-    def load(layer):
-        exact.extend(load_checkpoint(layer, format))
+
+def copy_parameters(layer):
+    return {name: tensor.cpu().clone() for name, tensor in layer.state_dict().items()}
+
+
+def make_packed_layer(format, device="cpu", load=load_checkpoint, **settings):
+    """With the formula of a GPU, on any device. Also returns its weights."""
+    exact, loaded = [], {}
+
+    def load_and_move(layer):
+        exact.extend(load(layer, format))
+        loaded.update(copy_parameters(layer))
         layer.to(device)
 
-    def describe_config(layer, format, device):
-        return _sglang_formula.describe_marlin_config(layer, format, torch.device("cuda"))
+    def describe_config(layer, weights, device):
+        return _sglang_formula.describe_packed_config(layer, weights, torch.device("cuda"))
 
     settings = {"server": {"moe_runner_backend": "marlin"} if format == "nvfp4" else {}} | settings
     # As in the models that keep compressed-tensors' names for MXFP4.
-    settings["serves_fused_mxfp4"] = False
-    with mock.patch.object(_sglang_layers, "describe_marlin_config", describe_config):
-        layer = make_layer(quantization=configure(format), load=load, **settings)
+    settings.setdefault("serves_fused_mxfp4", False)
+    quantization = FORMATS[format][1]([]) if "method" in settings else configure(format)
+    with mock.patch.object(_sglang_layers, "describe_packed_config", describe_config):
+        layer = make_layer(quantization=quantization, load=load_and_move, **settings)
     take_over(layer, device)
+    for name, tensor in copy_parameters(layer).items():
+        # The scales of MXFP4's padding, whose values are zeros, are not kept.
+        if "mxfp4" not in format or "scale" not in name:
+            assert torch.equal(tensor.view(torch.uint8), loaded[name].view(torch.uint8)), name
     return layer, exact
 
 
 def configure(format):
     config = FORMATS[format][1]([])
-    names = {"modelopt": "modelopt_fp4", "gptq": "gptq_marlin"}
+    names = {"modelopt": "modelopt_fp4", "gptq": "gptq_marlin", "awq": "awq_marlin"}
     return config | {"quant_method": names.get(config["quant_method"], config["quant_method"])}
+
+
+def round_to_fp8(rows):
+    values, scales = sglang_shim.quantise_groups(rows, rows.shape[-1])
+    return values.float() * scales
+
+
+def run_packed(layer, device, tokens, routing):
+    weights, ids, _ = routing
+    if layer.should_fuse_routed_scaling_factor_in_topk:
+        weights = layer.moe_runner_config.routed_scaling_factor * weights
+    routing = StandardTopKOutput(weights.to(device), ids.to(device), None)
+    return run_ours(layer, tokens.to(device), routing).cpu()
 
 
 def compare_packed(*, format, device="cpu", is_updated=False, **settings):
@@ -186,14 +229,34 @@ def compare_packed(*, format, device="cpu", is_updated=False, **settings):
     layer, (w1, w3, w2) = make_packed_layer(format, device, routed_scaling_factor=2.5, **settings)
     if is_updated:
         w1, w3, w2 = load_checkpoint(layer, format)
-    tokens, (weights, ids, _) = draw_inputs()
-    gate, up = (torch.einsum("tkih,th->tki", w[ids], tokens.float()) for w in (w1, w3))
-    inner = torch.nn.functional.silu(gate) * up
+    tokens, routing = draw_inputs()
+    weights, ids, _ = routing
+    round_inputs = round_to_fp8 if "fp8" in format else torch.Tensor.float
+    gate, up = (torch.einsum("tkih,th->tki", w[ids], round_inputs(tokens)) for w in (w1, w3))
+    inner = round_inputs(torch.nn.functional.silu(gate) * up)
     expected = 2.5 * torch.einsum("tk,tkhi,tki->th", weights * (ids >= 0), w2[ids], inner)
-    if layer.should_fuse_routed_scaling_factor_in_topk:
-        weights = 2.5 * weights
-    routing = StandardTopKOutput(weights.to(device), ids.to(device), None)
-    return run_ours(layer, tokens.to(device), routing).cpu(), expected.half()
+    return run_packed(layer, device, tokens, routing), expected.half()
+
+
+def compare_gpt_oss(*, device, runner, is_updated=False, compiles=False):
+    """Marlin pads both sizes, as it does those of the real models."""
+    settings = {"hidden_size": 320, "intermediate_size": 192, "routed_scaling_factor": 2.5}
+    settings |= {"with_bias": True, "gemm1_alpha": 1.702, "gemm1_clamp_limit": 1.5}
+    server = {"moe_runner_backend": runner}
+    layer, exact = make_packed_layer("mxfp4", device, load_gpt_oss, server=server, **settings)
+    w13, b13, w2, b2 = load_gpt_oss(layer, "mxfp4") if is_updated else exact
+    tokens, routing = draw_inputs(hidden=320)
+    weights, ids, _ = routing
+    both = torch.einsum("tkih,th->tki", w13[ids], tokens.float()) + b13[ids]
+    gate, up = both[..., ::2].clamp(max=1.5), both[..., 1::2].clamp(-1.5, 1.5)
+    inner = gate * (1.702 * gate).sigmoid() * (up + 1)
+    terms = torch.einsum("tkhi,tki->tkh", w2[ids], inner) + b2[ids]
+    expected = 2.5 * torch.einsum("tk,tkh->th", weights * (ids >= 0), terms)
+    if compiles:
+        del os.environ["TORCHDYNAMO_DISABLE"]
+        layer = torch.compile(layer, backend="aot_eager")
+    with torch.no_grad():
+        return run_packed(layer, device, tokens, routing), expected.half()
 
 
 def call_packed_with_another_top_k():
@@ -206,14 +269,20 @@ def call_packed_with_another_top_k():
         return output, str(error)
 
 
-def offer_for_marlin(*, format, **settings):
+def offer_for_packing(*, format, **settings):
     """How often SGLang rearranged the layer, and whether it still runs it."""
-    with (
-        mock.patch.object(ModelOptNvFp4FusedMoEMethod, "process_weights_after_loading") as nvfp4,
-        mock.patch.object(GPTQMarlinMoEMethod, "process_weights_after_loading") as gptq,
-    ):
-        layer, _ = make_packed_layer(format, **settings)
-    return nvfp4.call_count + gptq.call_count, "run_moe_core" not in vars(layer)
+    process = mock.Mock()
+    layer, _ = make_packed_layer(format, load=lambda *_: [], process=process, **settings)
+    return process.call_count, "run_moe_core" not in vars(layer)
+
+
+def load_without_us(*, format):
+    """The error of SGLang's loader."""
+    try:
+        make_layer(quantization=configure(format), load=lambda to: load_checkpoint(to, format))
+    except RuntimeError as error:
+        return str(error)
+    return ""
 
 
 def replace_parameters():

@@ -124,11 +124,12 @@ def choose_methods_of_hopper():
     """Those for Marlin only create and load weights here."""
     from sglang.srt.layers import quantization
     from sglang.srt.layers.quantization import auto_round, marlin_utils, modelopt_quant
+    from sglang.srt.layers.quantization.awq import awq
     from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
     from sglang.srt.layers.quantization.gptq import gptq
 
     methods = quantization.CPU_QUANTIZATION_METHODS
-    for name in "modelopt", "modelopt_fp8", "modelopt_fp4", "gptq_marlin":
+    for name in "modelopt", "modelopt_fp8", "modelopt_fp4", "gptq_marlin", "awq_marlin", "w4afp8":
         methods[name] = quantization.QUANTIZATION_METHODS[name]
     for config in methods.values():
         config.get_supported_act_dtypes = lambda *_: [torch.float16, torch.bfloat16, torch.float32]
@@ -136,8 +137,9 @@ def choose_methods_of_hopper():
         lambda _, capability, **__: capability <= 90
     )
     auto_round._is_cpu = False
-    for module in marlin_utils, gptq:
+    for module in marlin_utils, gptq, awq:
         module.check_marlin_supported = lambda *_, **__: True
+    awq.verify_marlin_supported = lambda *_, **__: None
     modelopt_quant.scaled_fp8_quant = quantise_tensor
 
 

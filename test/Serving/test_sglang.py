@@ -94,11 +94,19 @@ def test_engine_serves_nvfp4_on_two_ranks(serve):
 
 
 @pytest.mark.parametrize(
-    ("format", "label", "loads"), [("ct-nvfp4", "NVFP4", 2), ("auto-round", "GPTQ", 1)]
+    ("format", "label", "loads", "arguments"),
+    [
+        ("ct-nvfp4", "NVFP4", 2, {}),
+        ("auto-round", "GPTQ", 1, {}),
+        ("auto-round-zeros", "GPTQ", 1, {"tp_size": 2}),
+        ("w4a16-reordered", "W4A16", 1, {"tp_size": 2}),
+        ("w4-fp8", "int4 with fp8 activations", 1, {"tp_size": 2, "ep_size": 2}),
+    ],
 )
-def test_engine_serves_packed_weights(serve, format, label, loads):
-    layers, log = serve(*(Checkpoint(format=format, seed=seed) for seed in range(loads)))
-    assert len(layers) == LAYERS
+def test_engine_serves_packed_weights(serve, format, label, loads, arguments):
+    checkpoints = [Checkpoint(format=format, seed=seed) for seed in range(loads)]
+    layers, log = serve(*checkpoints, **arguments)
+    assert len(layers) == LAYERS * arguments.get("tp_size", 1)
     assert f"{OURS}: {label}, packed" in log
 
 
@@ -183,6 +191,10 @@ def test_layer_reads_fp8_as_triton_does(run, device, name):
         ("w8a16", "W8A16", True),
         ("w4a16", "W4A16", False),
         ("gptq-int8", "GPTQ", False),
+        ("gptq-reordered", "GPTQ", True),
+        ("w4a16-reordered", "W4A16", False),
+        ("awq", "AWQ", True),
+        ("auto-round-zeros", "GPTQ", True),
     ],
 )
 def test_layer_takes_the_place_of_marlin(run, device, format, label, is_updated):
@@ -191,14 +203,47 @@ def test_layer_takes_the_place_of_marlin(run, device, format, label, is_updated)
     assert f"moe_mlir runs experts: {label}, packed" in log
 
 
+@pytest.mark.parametrize(("format", "is_updated"), [("w4-fp8", False), ("w4afp8", True)])
+def test_layer_takes_int4_with_fp8_activations(run, device, format, is_updated):
+    outputs, log = run("compare_packed", device=device, format=format, is_updated=is_updated)
+    assert_close(*outputs, is_fp8=True)
+    assert "moe_mlir runs experts: int4 with fp8 activations, packed" in log
+
+
+@pytest.mark.parametrize(("runner", "step"), [("marlin", "is_updated"), ("triton", "compiles")])
+def test_layer_takes_the_mxfp4_of_gpt_oss(run, device, runner, step):
+    outputs, log = run("compare_gpt_oss", device=device, runner=runner, **{step: True})
+    assert_close(*outputs)
+    assert "moe_mlir runs experts: MXFP4, packed" in log
+
+
+def test_layer_takes_the_bytes_of_moe_wna16(run, device):
+    outputs, log = run("compare_packed", device=device, format="gptq-int8", method="moe_wna16")
+    assert_close(*outputs)
+    assert "moe_mlir runs experts: GPTQ, packed" in log
+
+
+def test_layer_takes_mxfp4_that_is_padded_after_each_projection(run, device):
+    settings = {"server": {"moe_runner_backend": "marlin"}, "intermediate_size": 192}
+    outputs, log = run(
+        "compare_packed", device=device, format="ct-mxfp4", serves_fused_mxfp4=True, **settings
+    )
+    assert_close(*outputs)
+    assert "Using Mxfp4MoEMethod" in log
+
+
 def test_packed_layer_refuses_a_call_that_it_cannot_run(run):
     (idle, error), _ = run("call_packed_with_another_top_k")
     assert idle.shape == (0, 256)
     assert "takes no call with another top_k than the layer's" in error
 
 
-MARLIN_REFUSALS = {
-    "an activation order": {"format": "gptq-reordered"},
+PACKING_REFUSALS = {
+    "its zero points in another form": {"format": "w4a16-zeros"},
+    "only a plain, combined SwiGLU": {"format": "w4afp8", "swiglu_limit": 10},
+    "the runner deep_gemm": {"format": "mxfp4", "server": {"moe_runner_backend": "deep_gemm"}},
+    "its first bias": {"format": "mxfp4", "apply_router_weight_on_input": True},
+    "its gate is interleaved": {"format": "mxfp4", "activation": "situ", "gemm1_alpha": 2.0},
     "the memory saver": {"format": "gptq", "server": {"enable_memory_saver": True}},
     "LoRA is enabled": {"format": "gptq", "server": {"enable_lora": True}},
     "the load format is sharded_state": {
@@ -210,12 +255,19 @@ MARLIN_REFUSALS = {
 }
 
 
-@pytest.mark.parametrize("reason", MARLIN_REFUSALS)
-def test_unsupported_layer_is_left_to_marlin(run, reason):
-    outcome, log = run("offer_for_marlin", **MARLIN_REFUSALS[reason])
+@pytest.mark.parametrize("reason", PACKING_REFUSALS)
+def test_unsupported_layer_is_not_packed(run, reason):
+    outcome, log = run("offer_for_packing", **PACKING_REFUSALS[reason])
     assert outcome == (1, True)
     (line,) = (line for line in log.splitlines() if "moe_mlir leaves experts" in line)
     assert reason in line
+
+
+@pytest.mark.parametrize("format", ["w4a16-zeros", "auto-round-int8-zeros"])
+def test_sglang_cannot_load_these_zero_points(run, format):
+    """So there is nothing for us to take over."""
+    error, _ = run("load_without_us", format=format)
+    assert "size" in error
 
 
 def test_layer_follows_a_replaced_parameter(run):

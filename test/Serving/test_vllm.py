@@ -52,7 +52,10 @@ RETURNED_IDS = {"enable_return_routed_experts": True, "enable_prefix_caching": T
 #: On a GPU, vLLM 0.36 needs a newer torch to compile. It can capture whole forwards without that.
 COMPILATION = {"0.26": {}, "0.36": {"mode": 0, "cudagraph_mode": "FULL"}}
 #: The formats that a release refuses, or takes for another.
-LACKED = {"0.26": ("w4afp8", "ct-mxfp4-fp8"), "0.36": ("gptq-reordered",)}
+LACKED = {
+    "0.26": ("w4afp8", "ct-mxfp4-fp8", "auto-round-int8-zeros"),
+    "0.36": ("gptq-reordered", "w4a16-reordered"),
+}
 
 
 def ask_for_graphs(version):
@@ -162,7 +165,11 @@ ONE_RANK = {
     for v in VERSIONS
 }
 TWO_RANKS = {f"{v}-ranks": list_rank_jobs(v) for v in VERSIONS}
-LAYERS_ON_GPU = {f"{v}-cuda": list_layer_jobs(v, list_formats(v)) for v in VERSIONS}
+#: On a GPU vLLM refuses 8 bits with zero points, for want of a kernel, before it comes to us.
+LAYERS_ON_GPU = {
+    f"{v}-cuda": list_layer_jobs(v, [f for f in list_formats(v) if f != "w8a16-zeros"])
+    for v in VERSIONS
+}
 #: vLLM lets only one engine in a process sleep.
 GRAPHS_ON_GPU = {
     f"{v}-{name}": {"graphs": job} for v in VERSIONS for name, job in list_graph_jobs(v).items()

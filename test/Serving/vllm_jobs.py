@@ -32,6 +32,10 @@ LABELS = {
     "w4-fp8": "int4 with fp8 activations, packed",
     "w4afp8": "int4 with fp8 activations, packed",
     "auto-round": "GPTQ, packed",
+    "auto-round-zeros": "GPTQ, packed",
+    "auto-round-int8-zeros": "GPTQ, packed",
+    "w8a16-zeros": "W8A16, packed",
+    "w4a16-reordered": "W4A16, packed",
 }
 ARGUMENTS = {
     "max_model_len": 64,
