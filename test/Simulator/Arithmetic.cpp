@@ -115,6 +115,16 @@ static uint64_t insertField(In in) {
   return std::isnan(value) ? 0 : static_cast<int64_t>(value);
 }
 
+/// The last source is a truth table for the other three.
+static uint64_t lookUpBits(In in) {
+  uint64_t result = 0;
+  for (unsigned row = 0; row < 8; ++row)
+    if (in.raw(3) >> row & 1)
+      result |= (row & 4 ? in.u(0) : ~in.u(0)) &
+                (row & 2 ? in.u(1) : ~in.u(1)) & (row & 1 ? in.u(2) : ~in.u(2));
+  return result;
+}
+
 /// A `mov` with a group on either side, which packs or unpacks.
 static bool moveParts(Block &, Thread &thread, const Instruction &i) {
   auto partOf = [&](size_t side) {
@@ -212,6 +222,7 @@ static Handler findOperation(const std::string &name, Type type) {
       INTEGER("or", in.u(0) | in.u(1)),
       INTEGER("xor", in.u(0) ^ in.u(1)),
       INTEGER("not", ~in.u(0)),
+      INTEGER("lop3", lookUpBits(in)),
       INTEGER("shl", static_cast<uint32_t>(in.raw(1)) < 64
                          ? in.u(0) << (in.raw(1) & 63)
                          : 0),

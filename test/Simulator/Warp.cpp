@@ -21,9 +21,11 @@ static bool together(Block &block, Thread &thread, const Instruction &i) {
 
 static void shuffle(Block &block, Thread *lanes, const Instruction &i) {
   bool isUp = i.has("up");
-  if (lanes[0].read32(i[3]) != (isUp ? 0 : kWarpSize - 1))
-    block.fail("a shuffle within part of a warp");
   bool isButterfly = i.has("bfly");
+  // The bits of a lane's own number that it keeps.
+  unsigned kept = i.has("idx") ? lanes[0].read32(i[3]) >> 8 : 0;
+  if (lanes[0].read32(i[3]) != (kept << 8 | (isUp ? 0 : kWarpSize - 1)))
+    block.fail("a shuffle that is clamped within a warp");
   uint32_t results[kWarpSize];
   for (unsigned lane = 0; lane < kWarpSize; ++lane) {
     unsigned source = lanes[lane].read32(i[2]) % kWarpSize;
@@ -31,7 +33,7 @@ static void shuffle(Block &block, Thread *lanes, const Instruction &i) {
       source = lane >= source ? lane - source : lane;
     else if (isButterfly)
       source ^= lane;
-    results[lane] = lanes[source].read32(i[1]);
+    results[lane] = lanes[(lane & kept) | (source & ~kept)].read32(i[1]);
   }
   for (unsigned lane = 0; lane < kWarpSize; ++lane)
     lanes[lane].write(i[0], results[lane]);

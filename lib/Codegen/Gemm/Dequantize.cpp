@@ -17,8 +17,20 @@ static int32_t inBytes(uint32_t bits) {
   return static_cast<int32_t>(bits * 0x1010101);
 }
 
-/// The power of two by which `widenFloats` falls short.
+/// Whether `scaleIntegers` dequantises the weights.
+static bool takesIntegersAsSubnormals(const MmaTypes &types) {
+  const moert::WeightFormat &format = *types.format;
+  return format.getCodec().kind == CodecSpec::Kind::Unsigned &&
+         types.rowType.isBF16() && types.hasScales() && !format.hasZeros &&
+         !format.isActOrder;
+}
+
+/// The power of two by which a value's bits fall short of it, when they are
+/// read as a number of the rows' type.
 static int getMissingExponent(const MmaTypes &types) {
+  constexpr int kLeastBf16Exponent = -133;
+  if (takesIntegersAsSubnormals(types))
+    return -kLeastBf16Exponent;
   return (types.rowType.isBF16() ? 127 : 15) -
          types.format->getCodec().getExponentBias();
 }
@@ -37,9 +49,10 @@ int moe::getDeferredExponent(const MmaTypes &types) {
   if (isQuantisedType(types.rowType))
     return isFloat ? -kHeadroom : 9;
   // In bf16 a scale can supply most of what is missing, and so save a
-  // multiplication. It then overflows from 2^50 on, and weights under 2^-78
-  // lose bits.
-  return types.rowType.isBF16() && types.hasScales() && isFloat ? 48 : 0;
+  // multiplication. It then overflows from 2^50 on, or from 2^43 on for
+  // integers, and weights under 2^-78 lose bits.
+  bool isSmall = isFloat || takesIntegersAsSubnormals(types);
+  return types.rowType.isBF16() && types.hasScales() && isSmall ? 48 : 0;
 }
 
 Val Dequantizer::getWord(int64_t panel, int64_t block, int64_t index) {
@@ -53,6 +66,13 @@ Val Dequantizer::makePair(Val low, Val high) {
   return ptx::roundToPair(b, types.rowType, low, high);
 }
 
+Val Dequantizer::multiply(Val pair, double factor) {
+  return factor == 1
+             ? pair
+             : ptx::multiplyPairs(b, types.rowType, pair,
+                                  makePair(b.f32(factor), b.f32(factor)));
+}
+
 Val Dequantizer::getZeroPoint(Val zero) {
   return zero ? b.cast<arith::FPToSIOp>(zero, b.getI32Type())
               : b.i32(codec.zeroPoint);
@@ -63,7 +83,8 @@ Val Dequantizer::getZeroPoint(Val zero) {
 /// neighbour.
 Val Dequantizer::toInt8(Val word, int64_t shift, Val zero) {
   if (!zero)
-    return ((word << (4 - shift)) & inBytes(0xf0)) ^ inBytes(128);
+    return ptx::maskAndFlip(b, word << (4 - shift), inBytes(0xf0),
+                            inBytes(128));
   return (((word >> shift) & inBytes(15)) +
           (b.i32(128) - getZeroPoint(zero)) * inBytes(1)) ^
          inBytes(128);
@@ -119,36 +140,54 @@ Val Dequantizer::widenFloats(Val word, int64_t shift) {
                      inHalves(mask));
   if (getDeferredExponent(types))
     return small;
-  Val missing = b.f32(std::ldexp(1, getMissingExponent(types)));
-  return ptx::multiplyPairs(b, types.rowType, small,
-                            makePair(missing, missing));
+  return multiply(small, std::ldexp(1, getMissingExponent(types)));
 }
 
-/// Scales of e4m3 are widened as weights are, both rows' at once. A group is
-/// only one MMA deep, so a detour through f32 would cost as much as the values.
-Val Dequantizer::getSmallScales(int64_t panel, int64_t half, int64_t depth) {
-  Val &both = smallScales[{panel, depth}];
-  if (!both) {
-    const CodecSpec &e4m3 = moert::getSpec(Codec::E4M3);
-    int shift = (isBf16() ? 7 : 10) - e4m3.getMantissaBits();
-    // Each byte, with its sign extended over its half.
-    both = ptx::permuteBytes(b, scales.getByte(panel, 0, depth),
-                             scales.getByte(panel, 1, depth), b.i32(0xc480));
-    both = (both << shift) & inHalves(0x8000 | 0x7f << shift);
-    for (double factor :
-         {std::ldexp(1, (isBf16() ? 127 : 15) - e4m3.getExponentBias()),
-          getScaleFactor()})
-      if (factor != 1)
-        both = ptx::multiplyPairs(b, types.rowType, both,
-                                  makePair(b.f32(factor), b.f32(factor)));
-  }
-  return ptx::repeatHalf(b, both, half);
+/// Scales of e4m3 are widened as weights are. A group is only one MMA deep, so
+/// a detour through f32 would cost as much as the values.
+Val Dequantizer::widenSmallScales(Val low, Val high) {
+  const CodecSpec &e4m3 = moert::getSpec(Codec::E4M3);
+  int shift = (isBf16() ? 7 : 10) - e4m3.getMantissaBits();
+  // Each byte, with its sign extended over its half.
+  Val both = ptx::permuteBytes(b, low, high, b.i32(0xc480));
+  both = (both << shift) & inHalves(0x8000 | 0x7f << shift);
+  return multiply(multiply(both, std::ldexp(1, (isBf16() ? 127 : 15) -
+                                                   e4m3.getExponentBias())),
+                  getScaleFactor());
 }
 
-/// What a scale supplies of the exponent that `widenFloats` leaves out.
+/// What a scale supplies of the exponent that the values' bits leave out.
 double Dequantizer::getScaleFactor() const {
   int deferred = getDeferredExponent(types);
   return deferred ? std::ldexp(1, getMissingExponent(types) - deferred) : 1;
+}
+
+/// A register's scale in both halves, times `factor` and `getScaleFactor`.
+Val Dequantizer::getScale(const Place &place, double factor) {
+  Val both =
+      scales.ofBothRows(place.panel, place.depth, [&](Val low, Val high) {
+        return types.format->hasSecondScales()
+                   ? widenSmallScales(low, high)
+                   : multiply(makePair(low, high), getScaleFactor());
+      });
+  Val &own = repeated[{both.get().getAsOpaquePointer(), place.half, factor}];
+  if (!own)
+    own = ptx::repeatHalf(b, multiply(both, factor), place.half);
+  return own;
+}
+
+/// The low byte of a bf16 counts its least steps, so a mask alone makes a
+/// number of either nibble. The zero point is a power of two, and so its
+/// product with a scale is exact. One FMA then rounds as a subtraction and a
+/// product would.
+Val Dequantizer::scaleIntegers(Val word, int64_t shift, const Place &place) {
+  int inByte = static_cast<int>(shift % 8);
+  Val values =
+      (word >> (shift - inByte)) & inHalves(((1U << codec.bits) - 1) << inByte);
+  Val scale = getScale(place, std::ldexp(1, -inByte));
+  Val offset =
+      getScale(place, std::ldexp(-codec.zeroPoint, -getMissingExponent(types)));
+  return ptx::multiplyAndAddPairs(b, types.rowType, values, scale, offset);
 }
 
 /// A small integer in the mantissa of 128 or 1024 is added to that. `zeros` has
@@ -156,7 +195,7 @@ double Dequantizer::getScaleFactor() const {
 Val Dequantizer::toPair(Val word, int64_t shift, Val zeros) {
   int32_t base = inHalves(isBf16() ? 0x4300 : 0x6400);
   auto take = [&](uint32_t mask) {
-    return ((word >> shift) & inHalves(mask)) | base;
+    return ptx::maskAndFlip(b, word >> shift, inHalves(mask), base);
   };
   uint32_t signBit = 1U << (codec.bits - 1);
   switch (codec.kind) {
@@ -198,10 +237,9 @@ Vals Dequantizer::getFragment(int64_t panel, int64_t depth) {
                          : b.i32(0)));
       continue;
     }
-    if (fragment == 2 && types.format->hasSecondScales()) {
+    if (takesIntegersAsSubnormals(types)) {
       registers.push_back(
-          ptx::multiplyPairs(b, types.rowType, toPair(word, shift, {}),
-                             getSmallScales(panel, index % 2, depth)));
+          scaleIntegers(word, shift, {panel, index % 2, depth}));
       continue;
     }
     Scales::Entry low = getEntry(0);
@@ -218,12 +256,13 @@ Vals Dequantizer::getFragment(int64_t panel, int64_t depth) {
     Val pair =
         toPair(word, shift,
                low.zero ? makePair(low.zero + base, high.zero + base) : Val());
-    double factor = getScaleFactor();
-    registers.push_back(low.scale
-                            ? ptx::multiplyPairs(b, types.rowType, pair,
-                                                 makePair(low.scale * factor,
-                                                          high.scale * factor))
-                            : pair);
+    if (low.scale)
+      pair = ptx::multiplyPairs(
+          b, types.rowType, pair,
+          types.format->isActOrder
+              ? multiply(makePair(low.scale, high.scale), getScaleFactor())
+              : getScale({panel, index % 2, depth}));
+    registers.push_back(pair);
   }
   return registers;
 }

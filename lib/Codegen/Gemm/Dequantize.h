@@ -30,6 +30,13 @@ public:
   Vals getFragment(int64_t panel, int64_t depth);
 
 private:
+  /// Of a register: its weight row, as for `Scales::ofWeights`, and its MMA.
+  struct Place {
+    int64_t panel;
+    int64_t half;
+    int64_t depth;
+  };
+
   Val getWord(int64_t panel, int64_t block, int64_t index);
   Val toInt8(Val word, int64_t shift, Val zero);
   Val integersToE4m3(Val word, int64_t shift, Val zero);
@@ -37,9 +44,12 @@ private:
   Val getZeroPoint(Val zero);
   Val toPair(Val word, int64_t shift, Val zeros);
   Val widenFloats(Val word, int64_t shift);
-  Val getSmallScales(int64_t panel, int64_t half, int64_t depth);
+  Val scaleIntegers(Val word, int64_t shift, const Place &place);
+  Val getScale(const Place &place, double factor = 1);
+  Val widenSmallScales(Val low, Val high);
   double getScaleFactor() const;
   Val makePair(Val low, Val high);
+  Val multiply(Val pair, double factor);
   bool isBf16() const { return types.rowType.isBF16(); }
 
   GpuBuilder &b;
@@ -49,7 +59,8 @@ private:
   Scales &scales;
   WordLoader loadWords;
   std::map<std::pair<int64_t, int64_t>, Vals> words;
-  std::map<std::pair<int64_t, int64_t>, Val> smallScales;
+  /// What `getScale` gave, by both rows' scales, the half and the factor.
+  std::map<std::tuple<void *, int64_t, double>, Val> repeated;
 };
 
 } // namespace mlir::moe

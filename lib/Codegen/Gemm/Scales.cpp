@@ -34,6 +34,10 @@ ScaleLayout::ScaleLayout(const GemmTiling &tiling, const MmaTypes &types)
   stageBytes = inputScalesOffset + align(inputGroups * inputScaleBytes);
 }
 
+static Type getByteType(GpuBuilder &b) {
+  return b.getIntegerType(8, /*isSigned=*/false);
+}
+
 static Val getRowOfA(GpuBuilder &b, int64_t half) {
   return b.threadId() / kWarpSize % kWarpsPerGroup * 16 + b.laneId() / 4 +
          8 * half;
@@ -102,16 +106,22 @@ Val Scales::loadInPlace(int64_t panel, int64_t half, int64_t group) {
 }
 
 Val Scales::loadPacked(int64_t start, int64_t groupBytes, Type type,
-                       std::array<int64_t, 3> place) {
+                       std::array<int64_t, 3> place, Val laterGroups) {
   auto [panel, half, group] = place;
   int64_t scaleRows = tile.matmul.getLayout().getScaleRows();
   int64_t count = layout.weightGroups;
   int64_t bytes = type.getIntOrFloatBitWidth() / 8;
-  return b.loadShared(address + firstPanel * (count * groupBytes) +
-                          getRow(0) / scaleRows * bytes,
+  Val own = address + firstPanel * (count * groupBytes) +
+            getRow(0) / scaleRows * bytes;
+  return b.loadShared(laterGroups ? own + laterGroups * groupBytes : own,
                       start + (panel * count + group) * groupBytes +
                           8 * half / scaleRows * bytes,
                       type, 1)[0];
+}
+
+int64_t Scales::findGroup(int64_t depth) const {
+  int64_t size = tile.types.getWeightGroup();
+  return size ? depth / size : 0;
 }
 
 Scales::Entry Scales::ofWeights(int64_t panel, int64_t half, int64_t depth,
@@ -121,8 +131,7 @@ Scales::Entry Scales::ofWeights(int64_t panel, int64_t half, int64_t depth,
     return {};
   if (types.format->isActOrder)
     return lookUp(panel, half, k + inStep + depth);
-  int64_t size = types.getWeightGroup();
-  int64_t group = size ? depth / size : 0;
+  int64_t group = findGroup(depth);
   int64_t scaleRows = tile.matmul.getLayout().getScaleRows();
   if (types.inPlace && types.numProjections == 1 &&
       types.format->rows % (2 * kInterleave) == 0)
@@ -143,15 +152,42 @@ Scales::Entry Scales::ofWeights(int64_t panel, int64_t half, int64_t depth,
   return entry;
 }
 
-Val Scales::getByte(int64_t panel, int64_t half, int64_t depth) {
-  int64_t size = tile.types.getWeightGroup();
-  return loadPacked(0, layout.scaleBytes,
-                    b.getIntegerType(8, /*isSigned=*/false),
-                    {panel, half, size ? depth / size : 0});
+/// Four neighbouring lanes have the same weight rows. Where a stage has enough
+/// groups, each of them converts another's scales, and hands them round.
+Val Scales::ofBothRows(int64_t panel, int64_t depth,
+                       function_ref<Val(Val, Val)> convert) {
+  constexpr int64_t kLanes = 4;
+  int64_t index = panel * layout.weightGroups + findGroup(depth);
+  Val &result = results[index];
+  if (result)
+    return result;
+  auto convertFrom = [&](int64_t first, Val laterGroups) {
+    Type type = tile.types.format->hasSecondScales()
+                    ? getByteType(b)
+                    : tile.matmul.getFormatAttr().getScales();
+    Vals both;
+    for (int64_t half = 0; half < 2; ++half)
+      both.push_back(tile.types.inPlace
+                         ? ofWeights(panel, half, depth).scale
+                         : loadPacked(0, layout.scaleBytes, type,
+                                      {0, half, first}, laterGroups));
+    return convert(both[0], both[1]);
+  };
+  int64_t first = index / kLanes * kLanes;
+  if (tile.types.inPlace ||
+      first + kLanes > fragments.getNumPanels() * layout.weightGroups)
+    return result = convertFrom(index, {});
+  Val &own = converted[first];
+  if (!own)
+    own = convertFrom(first, b.laneId() % kLanes);
+  return result =
+             b.shuffle(NVVM::ShflKind::idx, own, b.i32(index - first), kLanes);
 }
 
 Val Scales::getExponentGap(int64_t panel, int64_t half, int64_t depth) {
-  return peaks[2 * panel + half] - getByte(panel, half, depth);
+  return peaks[2 * panel + half] - loadPacked(0, layout.scaleBytes,
+                                              getByteType(b),
+                                              {panel, half, findGroup(depth)});
 }
 
 Val Scales::ofPromotion(int64_t panel, int64_t half, int64_t depth) {

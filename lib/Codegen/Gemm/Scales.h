@@ -59,8 +59,11 @@ public:
   /// The weight row is `8 half` after this thread's first in the panel.
   Entry ofWeights(int64_t panel, int64_t half, int64_t depth, Val inStep = {});
 
-  /// The bits of a packed scale of one byte.
-  Val getByte(int64_t panel, int64_t half, int64_t depth);
+  /// What `convert` makes of the scales of this thread's two weight rows, which
+  /// must be one register, and the same in every call. It gets a format's first
+  /// scales as their bytes if there are second ones. Not for act-order.
+  Val ofBothRows(int64_t panel, int64_t depth,
+                 function_ref<Val(Val, Val)> convert);
   /// Where exponents are folded: how far one lies below its row's largest.
   Val getExponentGap(int64_t panel, int64_t half, int64_t depth);
 
@@ -78,7 +81,8 @@ private:
   Entry lookUp(int64_t panel, int64_t half, Val column);
   Val loadInPlace(int64_t panel, int64_t half, int64_t group);
   Val loadPacked(int64_t start, int64_t groupBytes, Type type,
-                 std::array<int64_t, 3> place);
+                 std::array<int64_t, 3> place, Val laterGroups = {});
+  int64_t findGroup(int64_t depth) const;
   int64_t getInputScalesOffset(int64_t depth) const;
   Val getRow(int64_t half);
 
@@ -92,6 +96,10 @@ private:
   Vals peaks;
   /// By panel, half and group.
   std::map<std::array<int64_t, 3>, Entry> known;
+  /// Of `ofBothRows`, by the group's place among those of all panels: its
+  /// result, and what a lane has converted of the four groups from there on.
+  std::map<int64_t, Val> results;
+  std::map<int64_t, Val> converted;
 };
 
 } // namespace mlir::moe

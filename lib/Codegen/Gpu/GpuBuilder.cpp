@@ -30,8 +30,10 @@ Value GpuBuilder::sharedPointer(Val address) {
       address.get());
 }
 
-Val GpuBuilder::shuffle(NVVM::ShflKind kind, Val value, Val lane) {
-  Val clamp = i32(kind == NVVM::ShflKind::up ? 0 : kWarpSize - 1);
+Val GpuBuilder::shuffle(NVVM::ShflKind kind, Val value, Val lane,
+                        int64_t width) {
+  Val clamp = i32((kWarpSize - width) << 8 |
+                  (kind == NVVM::ShflKind::up ? 0 : kWarpSize - 1));
   return make<NVVM::ShflOp>(value.getType(), i32(-1), value, lane, clamp, kind,
                             UnitAttr());
 }

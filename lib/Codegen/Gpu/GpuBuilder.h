@@ -40,7 +40,9 @@ public:
   /// The pointer for a 32-bit address in it.
   Value sharedPointer(Val address);
 
-  Val shuffle(NVVM::ShflKind kind, Val value, Val lane);
+  /// `lane` counts within a run of `width` lanes.
+  Val shuffle(NVVM::ShflKind kind, Val value, Val lane,
+              int64_t width = kWarpSize);
   /// Reads `value`, which may be an i1, from another lane.
   Val shuffleAny(Val value, Val lane);
   /// Reduces one scalar from each lane; every lane gets the result.

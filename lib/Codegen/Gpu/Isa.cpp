@@ -351,19 +351,28 @@ Val ptx::roundToPair(GpuBuilder &b, Type type, Val low, Val high) {
   return b.make<LLVM::BitcastOp>(b.getI32Type(), values.get());
 }
 
-static Val applyToPairs(GpuBuilder &b, Type type, Val (*apply)(Val, Val),
-                        Val lhs, Val rhs) {
-  Val left = b.make<LLVM::BitcastOp>(b.getTypeOf(type, 2), lhs.get());
-  Val right = b.make<LLVM::BitcastOp>(b.getTypeOf(type, 2), rhs.get());
-  return b.make<LLVM::BitcastOp>(b.getI32Type(), apply(left, right).get());
+template <typename Op, typename... Pairs>
+static Val applyToPairs(GpuBuilder &b, Type type, Pairs... pairs) {
+  auto open = [&](Val pair) {
+    return b.make<LLVM::BitcastOp>(b.getTypeOf(type, 2), pair.get()).get();
+  };
+  // The braces keep the order of the ops.
+  SmallVector<Value> operands{open(pairs)...};
+  return b.make<LLVM::BitcastOp>(
+      b.getI32Type(), b.make<Op>(b.getTypeOf(type, 2), operands).get());
 }
 
 Val ptx::multiplyPairs(GpuBuilder &b, Type type, Val lhs, Val rhs) {
-  return applyToPairs(b, type, operator*, lhs, rhs);
+  return applyToPairs<arith::MulFOp>(b, type, lhs, rhs);
 }
 
 Val ptx::subtractPairs(GpuBuilder &b, Type type, Val lhs, Val rhs) {
-  return applyToPairs(b, type, operator-, lhs, rhs);
+  return applyToPairs<arith::SubFOp>(b, type, lhs, rhs);
+}
+
+Val ptx::multiplyAndAddPairs(GpuBuilder &b, Type type, Val lhs, Val rhs,
+                             Val addend) {
+  return applyToPairs<LLVM::FMAOp>(b, type, lhs, rhs, addend);
 }
 
 /// ptxas makes this a part of the instruction that reads the result.
@@ -379,6 +388,13 @@ Val ptx::repeatHalf(GpuBuilder &b, Val pair, int64_t half) {
 Val ptx::permuteBytes(GpuBuilder &b, Val low, Val high, Val selectors) {
   return b.callIntrinsic("llvm.nvvm.prmt", b.getI32Type(),
                          {low, high, selectors});
+}
+
+/// An instruction has only one immediate, and for two ops ptxas will not spend
+/// a register on the other.
+Val ptx::maskAndFlip(GpuBuilder &b, Val value, int32_t mask, int32_t flips) {
+  return emitPtx(b, "lop3.b32 $0, $1, $2, $3, 0x6a;",
+                 {value, b.i32(mask), b.i32(flips)}, b.getI32Type())[0];
 }
 
 Val ptx::getByteDistances(GpuBuilder &b, Val lhs, Val rhs) {

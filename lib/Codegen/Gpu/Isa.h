@@ -134,12 +134,17 @@ void discardLine(GpuBuilder &b, Value pointer, Val condition);
 Val roundToPair(GpuBuilder &b, Type type, Val low, Val high);
 Val multiplyPairs(GpuBuilder &b, Type type, Val lhs, Val rhs);
 Val subtractPairs(GpuBuilder &b, Type type, Val lhs, Val rhs);
+/// With one rounding.
+Val multiplyAndAddPairs(GpuBuilder &b, Type type, Val lhs, Val rhs, Val addend);
 
 /// One half of a pair, in both.
 Val repeatHalf(GpuBuilder &b, Val pair, int64_t half);
 /// Each of the four lowest nibbles of `selectors`, from 0 to 7, picks a byte of
 /// `low` and `high`. With 8 added, it fills its byte with that one's sign.
 Val permuteBytes(GpuBuilder &b, Val low, Val high, Val selectors);
+
+/// `(value & mask) ^ flips`, in one instruction.
+Val maskAndFlip(GpuBuilder &b, Val value, int32_t mask, int32_t flips);
 
 /// The distance between each two unsigned bytes.
 Val getByteDistances(GpuBuilder &b, Val lhs, Val rhs);
