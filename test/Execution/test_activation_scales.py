@@ -98,7 +98,7 @@ def test_block_fp8_has_a_scale_for_each_128_values(run, tmp_path, count):
         case("simulated-plain", 9, ()),
         *(
             (backend, count, options)
-            for backend in ("simulated", "cuda")
+            for backend in ("simulated", "cuda", "cuda-mma")
             # The last rounds the rows in the first product's epilogue.
             for count, options in (
                 (1, ()),

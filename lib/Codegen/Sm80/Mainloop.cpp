@@ -109,11 +109,12 @@ SmallVector<Mainloop::Part> Mainloop::listParts(int64_t width) const {
   return parts;
 }
 
-/// Operands that add nothing.
-Mainloop::Operands Mainloop::makeZeros(const Part &part) {
+/// Operands that add nothing. `zero` must not be a constant: where a GPU has to
+/// widen fp8 for its MMAs, ptxas 13.0 turns half of a constant into NaN.
+Mainloop::Operands Mainloop::makeZeros(const Part &part, Val zero) {
   bool promotes = types.getPromotionDepth() != 0;
-  return {Vals(4 * numSteps * numPanels * numTerms, b.i32(0)),
-          Vals(numSteps * part.numRows / 4, b.i32(0)),
+  return {Vals(4 * numSteps * numPanels * numTerms, zero),
+          Vals(numSteps * part.numRows / 4, zero),
           Vals(promotes ? 2 * numPanels : 0, b.f32(0)),
           Vals(promotes ? part.numRows / 4 : 0, b.f32(0))};
 }
@@ -171,7 +172,7 @@ Position Mainloop::emit(const GemmTile &tile, const Share &share, int64_t width,
   int64_t runMmas = types.getPromotionDepth() ? 32 : 64;
   size_t partsInRun = llvm::divideCeil(
       runMmas, numSteps * numPanels * numTerms * parts[0].numRows / 8);
-  Operands operands = makeZeros(parts.back());
+  Operands operands = makeZeros(parts.back(), start.stage >> 16);
   Vals initial = start.pack();
   size_t numOwn = initial.size();
   initial.append(operands.pack());

@@ -84,7 +84,7 @@ private:
   class Reader;
 
   SmallVector<Part> listParts(int64_t width) const;
-  Operands makeZeros(const Part &part);
+  Operands makeZeros(const Part &part, Val zero);
   void multiply(const Part &part, const Operands &operands);
 
   GpuBuilder &b;
