@@ -138,11 +138,11 @@ const std::vector<GpuDevice> &moert::listGpuDevices() {
                                /*sustainedMemoryGbps=*/3150,
                                /*readShare=*/0.922,
                                /*tensorCoreShare=*/0.738,
-                               /*mmaSyncFlopsPerCycle=*/2560};
+                               /*mmaSyncFlopsPerCycle=*/2731};
   static const std::vector<GpuDevice> kDevices{
       kH100,
       scale(kH100, "h200", "sm_90a",
-            {132, 50, 141, 4800, 989, 450, 1980, 2560}),
+            {132, 50, 141, 4800, 989, 450, 1980, 2731}),
       scale(kH100, "a100", "sm_80", {108, 40, 80, 2039, 312, 300, 1410, 2048}),
       scale(kH100, "a10", "sm_86", {72, 6, 24, 600, 125, 32, 1695, 1024}),
       scale(kH100, "rtx-3090", "sm_86", {82, 6, 24, 936, 71, 32, 1695, 512}),

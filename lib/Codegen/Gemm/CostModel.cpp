@@ -84,6 +84,8 @@ double moe::getDecodingFactor(const MmaTypes &types) {
     return 0.3;
   if (types.isCompressed)
     return 0.7;
+  if (types.takesIntegersAsSubnormals())
+    return 0.6;
   return types.format && types.format->isActOrder ? 5 : 1;
 }
 

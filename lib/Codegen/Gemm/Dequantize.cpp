@@ -17,19 +17,11 @@ static int32_t inBytes(uint32_t bits) {
   return static_cast<int32_t>(bits * 0x1010101);
 }
 
-/// Whether `scaleIntegers` dequantises the weights.
-static bool takesIntegersAsSubnormals(const MmaTypes &types) {
-  const moert::WeightFormat &format = *types.format;
-  return format.getCodec().kind == CodecSpec::Kind::Unsigned &&
-         types.rowType.isBF16() && types.hasScales() && !format.hasZeros &&
-         !format.isActOrder;
-}
-
 /// The power of two by which a value's bits fall short of it, when they are
 /// read as a number of the rows' type.
 static int getMissingExponent(const MmaTypes &types) {
   constexpr int kLeastBf16Exponent = -133;
-  if (takesIntegersAsSubnormals(types))
+  if (types.takesIntegersAsSubnormals())
     return -kLeastBf16Exponent;
   return (types.rowType.isBF16() ? 127 : 15) -
          types.format->getCodec().getExponentBias();
@@ -51,7 +43,7 @@ int moe::getDeferredExponent(const MmaTypes &types) {
   // In bf16 a scale can supply most of what is missing, and so save a
   // multiplication. It then overflows from 2^50 on, or from 2^43 on for
   // integers, and weights under 2^-78 lose bits.
-  bool isSmall = isFloat || takesIntegersAsSubnormals(types);
+  bool isSmall = isFloat || types.takesIntegersAsSubnormals();
   return types.rowType.isBF16() && types.hasScales() && isSmall ? 48 : 0;
 }
 
@@ -237,7 +229,7 @@ Vals Dequantizer::getFragment(int64_t panel, int64_t depth) {
                          : b.i32(0)));
       continue;
     }
-    if (takesIntegersAsSubnormals(types)) {
+    if (types.takesIntegersAsSubnormals()) {
       registers.push_back(
           scaleIntegers(word, shift, {panel, index % 2, depth}));
       continue;

@@ -96,6 +96,11 @@ int64_t MmaTypes::getPanelBytes(int64_t extent) const {
                       : extent * kPanelRows * getWeightBits() / 8;
 }
 
+bool MmaTypes::takesIntegersAsSubnormals() const {
+  return hasScales() && format->getCodec().kind == CodecSpec::Kind::Unsigned &&
+         rowType.isBF16() && !format->hasZeros && !format->isActOrder;
+}
+
 bool MmaTypes::dequantises() const {
   return format && (!isQuantisedType(rowType) || getWeightBits() < 8);
 }

@@ -32,6 +32,8 @@ struct MmaTypes : OperandTypes {
   /// Whether the weights are dequantised to the rows' type in registers. If
   /// not, they are multiplied as they are.
   bool dequantises() const;
+  /// Whether that is done by one FMA, on integers that are read as subnormals.
+  bool takesIntegersAsSubnormals() const;
   /// Whether they are of f32, and meet rows of bf16 as `kNumTerms` terms.
   bool hasTerms() const {
     return !format && weightType.isF32() && rowType.isBF16();

@@ -36,7 +36,9 @@ static Space listShapes(const GemmProblem &problem, const FieldValues &forced) {
   });
   // Two warpgroups that stage their results choose their barriers as they run.
   // Such a block gets 16 of them, and some GPUs have only 24.
-  space.varyBy(&Schedule::occupancy, [](const Schedule &s) {
+  space.varyBy(&Schedule::occupancy, [&](const Schedule &s) {
+    if (s.warps == 4 && s.tileRows <= 32 && !problem.isDense)
+      return Space::Choices{1, 2, 3, 4};
     return s.warps == 8 && s.tileRows >= 32 ? Space::Choices{1}
                                             : Space::Choices{1, 2};
   });

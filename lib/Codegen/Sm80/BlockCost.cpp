@@ -1,7 +1,7 @@
 //===- BlockCost.cpp - The cycles of Sm80 blocks --------------------------===//
 //
-// These constants follow from counts of instructions and from the rates and
-// latencies that NVIDIA publishes. They have not been fitted to measurements.
+// The constants start from counts of instructions, and are fitted to sweeps of
+// this back end's code on a Hopper GPU.
 //
 //===----------------------------------------------------------------------===//
 
@@ -44,13 +44,15 @@ struct Step {
   }
 
   double inSchedulers() const {
-    constexpr double kCyclesPerRegister = 7;
-    constexpr double kCyclesPerCopy = 4;
-    constexpr double kLoopCycles = 40;
-    double cycles = mmas + kLoopCycles * real(s.getNumWarpgroups()) +
-                    kCyclesPerCopy *
-                        (weightBytes + real(s.tileRows) * rowBytes) /
-                        (kWarpgroupSize * kChunkBytes);
+    /// An MMA keeps other instructions from their operands.
+    constexpr double kCyclesPerMma = 4.8;
+    constexpr double kCyclesPerRegister = 5.2;
+    constexpr double kCyclesPerCopy = 3;
+    constexpr double kLoopCycles = 25;
+    double cycles =
+        kCyclesPerMma * mmas + kLoopCycles * real(s.getNumWarpgroups()) +
+        kCyclesPerCopy * (weightBytes + real(s.tileRows) * rowBytes) /
+            (kWarpgroupSize * kChunkBytes);
     if (types.passesRegisters())
       cycles += panels * real(s.warpsM) * terms * rowBytes / 8 *
                 kCyclesPerRegister * getDecodingFactor(types);
@@ -62,19 +64,20 @@ struct Step {
   }
 
   double inL2() const {
-    constexpr double kBytesPerCycle = 56;
-    return copiedBytes / kBytesPerCycle;
+    constexpr double kL2BytesPerCycle = 110;
+    return copiedBytes / kL2BytesPerCycle;
   }
 
   /// What a block waits for by itself, which other blocks can hide: its copies,
   /// or its barrier and a chain of MMAs.
   double inLatency() const {
-    constexpr double kCopyLatency = 1500;
-    constexpr double kMmaLatency = 33;
-    constexpr double kBarrierLatency = 150;
-    return std::max(kCopyLatency / real(s.stages - 1),
-                    kBarrierLatency +
-                        rowBytes / kStepBytes * terms * kMmaLatency);
+    constexpr double kCopyLatency = 890;
+    constexpr double kLatencyPerByte = 0.014;
+    constexpr double kMmaLatency = 47;
+    constexpr double kBarrierLatency = 120;
+    return std::max(
+        (kCopyLatency + kLatencyPerByte * copiedBytes) / real(s.stages - 1),
+        kBarrierLatency + rowBytes / kStepBytes * terms * kMmaLatency);
   }
 };
 } // namespace
@@ -82,24 +85,26 @@ struct Step {
 BlockCost sm80::estimateBlocks(const Schedule &s, const Workload &work,
                                const moert::GpuDevice &device) {
   /// A scheduler with one warp stalls wherever that does.
-  constexpr double kLoneFactor = 0.3;
-  constexpr double kBarrierCycles = 60;
-  constexpr double kTileCycles = 900;
-  constexpr double kDynamicTail = 0.3;
+  constexpr double kLoneFactor = 0.19;
+  constexpr double kBarrierCycles = 35;
+  constexpr double kTileCycles = 530;
+  constexpr double kEpilogueFactor = 1.2;
+  constexpr double kDynamicTail = 0.36;
 
   Step step{s, work};
-  double tiles = s.dynamicScheduler ? std::max(1.0, work.waves + kDynamicTail)
-                                    : std::ceil(work.waves - 1e-3);
   double blocks = std::min(real(s.occupancy), std::ceil(work.waves - 1e-3));
   blocks = std::max(blocks, 1.0);
+  double tiles = s.dynamicScheduler
+                     ? std::max(1.0, work.waves + kDynamicTail * blocks)
+                     : std::ceil(work.waves - 1e-3);
   double warpsPerScheduler = blocks * real(s.getNumWarpgroups());
-  double stalls = 1 + kLoneFactor / (warpsPerScheduler * warpsPerScheduler);
+  double stalls = 1 + kLoneFactor / warpsPerScheduler;
   double cycles =
       overlap({stalls * overlap({step.inTensorCores(device),
                                  step.inSharedMemory(), step.inSchedulers()}),
                step.inL2(), step.inLatency() / blocks}) +
       kBarrierCycles / blocks;
-  double epilogue = kTileCycles + getEpilogueCycles(work) *
+  double epilogue = kTileCycles + kEpilogueFactor * getEpilogueCycles(work) *
                                       work.expected.width * step.panels / 2 /
                                       std::min(warpsPerScheduler, 2.0);
   // One block's epilogue runs beside another's mainloop.
