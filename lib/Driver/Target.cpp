@@ -50,6 +50,9 @@ static void describeGpu(const moert::GpuFigures &gpu,
   row = row ? row : moert::identifyGpu(gpu);
   if (row) {
     options.device = row->name;
+    // As with that GPU present, so that both find one entry in the cache.
+    if (gpu.processors == 0)
+      options.processors = row->processors;
     return;
   }
   options.device = getArchFor(gpu).referenceDevice;
