@@ -20,10 +20,16 @@ for file in bin/moe-run lib/libmoe_runtime.so.1; do
 done
 cp -r python/moe_mlir "$bundle/build/python"
 ln -s ../../bin ../../lib "$bundle/build/python/moe_mlir"
-cp -r --parents README.md bench examples include/moe_runtime.h pyproject.toml \
+cp -r --parents README.md bench docs examples include/moe_runtime.h \
+  lib/Runtime/Model/Families.json pyproject.toml \
   test/Embedding test/Execution test/Fixtures test/Serving "$bundle"
 cp scripts/lib/run-bundle.sh "$bundle/run.sh"
 cp scripts/lib/run-embedding.sh "$bundle"
+
+# A test that reads a file which the bundle lacks would fail only on the GPU's host.
+install_python_packages test
+pytest "$bundle/test/Execution" --collect-only --quiet -p no:cacheprovider >"$staging/log" ||
+  { tail -n 30 "$staging/log" && exit 1; }
 
 tar -C "$staging" --exclude=__pycache__ -c moe-gpu-tests | xz -T0 -2 >"$staging/archive"
 mv "$staging/archive" dist/moe-gpu-tests.tar.xz
