@@ -1,5 +1,8 @@
 """Tensors that each format's own library packed give what that library decodes them to."""
 
+import re
+import shutil
+
 import pytest
 
 from harness import FIXTURES, LIMITS, WITHOUT_FP8, Case, assert_close
@@ -23,3 +26,16 @@ def test_on_a_gpu(run, name):
     if run.target in WITHOUT_FP8 and "int8" not in name:
         limit = LIMITS["bf16"]
     assert_close(run.output(*stored.args, "--dtype", "bf16"), stored.expected, limit)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_lone_config_gives_the_checkpoints_formats(moe_run, tmp_path, name):
+    stored = Case(FOLDER / name)
+    for path in stored.model.glob("*config.json"):
+        shutil.copy(path, tmp_path)
+    whole, lone = (
+        re.findall(r"quantized <.*>", moe_run(model, "--layer", stored.layer, "--emit=moe").stdout)
+        for model in (stored.model, tmp_path / "config.json")
+    )
+    assert whole
+    assert lone == whole

@@ -81,11 +81,12 @@ static Result<Scheme> readValues(const Section &weights, const Json &format) {
       (format == "naive-quantized" && weights.get("type") == "float");
   MOE_TRY(weights.choose("type", {isFloat ? "float" : "int"}));
   Scheme scheme{isFloat ? Method::Fp8 : Method::Int8};
+  // They have the model's type.
+  scheme.scales.reset();
   // Narrower integers that are not packed take a byte each.
   std::vector<Json> widths{8, 7, 6, 5, 4, 3, 2};
   if (format == "pack-quantized") {
     scheme.method = Method::PackedInt;
-    scheme.scales.reset();
     widths = {4, 8};
   }
   widths.resize(isFloat ? 1 : widths.size());
