@@ -269,7 +269,8 @@ ROWS_AS_A = [
 ]
 # A stage of these is one batch of MMAs.
 ONE_PART = "tile_rows=144 tile_columns=128 ping_pong=0 cluster_size=1 tile_k=128"
-MANY_CONSUMERS = ["consumers=3 tile_rows=8", "consumers=4 tile_rows=48"]
+# A stage of these has groups of scales that are left over when lanes share them out in fours.
+ODD_GROUPS = ["tile_rows=8 tile_columns=128 consumers=2 ping_pong=0 tile_k=192"]
 SCHEDULES = {
     "fp8-block": [
         NARROW,
@@ -291,10 +292,10 @@ SCHEDULES = {
         NARROW,
         PING_PONG,
         "tile_rows=256 row_step=128 tile_columns=128 cluster_size=1 ping_pong=0 tile_k=64",
-        *MANY_CONSUMERS,
+        *ODD_GROUPS,
     ],
     "nvfp4": [NARROW, PING_PONG, CLUSTERS],
-    "awq": [NARROW, CLUSTERS, *MANY_CONSUMERS],
+    "awq": [NARROW, CLUSTERS],
 }
 
 

@@ -43,19 +43,6 @@ def test_output_has_the_bits_of_plain_weights(run, tmp_path, schedule):
     np.testing.assert_array_equal(compressed.view(np.uint16), plain.view(np.uint16))
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("backend", TENSOR_CORES)
-@pytest.mark.parametrize("consumers", [3, 4])
-def test_more_consumers_give_the_same_bits(run, tmp_path, consumers):
-    draws = [draw_gaussian, draw_with_outliers, draw_scattered, draw_with_outliers]
-    args = [write_model(tmp_path / "model", draws, SHAPE), "--tokens", 75, *ALWAYS]
-    many, usual = (
-        run.output(*args, f"--schedule=tile_rows=16 consumers={count}") for count in (consumers, 2)
-    )
-    assert usual.any()
-    np.testing.assert_array_equal(many.view(np.uint16), usual.view(np.uint16))
-
-
 @pytest.mark.quick
 @pytest.mark.parametrize("backend", TENSOR_CORES)
 @pytest.mark.parametrize("order", ["sorted", "shuffled"])

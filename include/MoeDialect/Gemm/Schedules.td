@@ -112,7 +112,7 @@ def Gemm_Sm90ScheduleAttr : Gemm_Schedule<"Sm90", "sm90"> {
     |---|---|
     | `tile_k` | The extent of K in one stage of the pipeline |
     | `stages` | The stages of the pipeline |
-    | `consumers` | The warpgroups that multiply: 1 or 2, or with `mma` up to 4 |
+    | `consumers` | The warpgroups that multiply: 1 or 2 |
     | `ping_pong` | At 1 the consumers take tiles in turn, so that one stores while the other multiplies. At 0 they share each tile's columns |
     | `cluster_size` | At 2 a cluster of two blocks shares a tile's tokens out, and multicasts its weights |
     | `rows_as_a` | At 1 the tokens are `wgmma`'s A operand, 64 at a time, so that a thread has few of their scales to apply |

@@ -10,7 +10,7 @@ namespace mlir::moe {
 
 /// Named barrier 0 is the block's. Each consumer has one from here on.
 constexpr int64_t kFirstEpilogueBarrier = 1;
-constexpr int64_t kMaxConsumers = 4;
+constexpr int64_t kMaxConsumers = 2;
 constexpr int64_t kFirstFreeBarrier = kFirstEpilogueBarrier + kMaxConsumers;
 
 /// Which consumer a thread belongs to, and where it stands in it.

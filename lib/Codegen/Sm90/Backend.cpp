@@ -19,9 +19,16 @@ static Space listShapes(const GemmProblem &problem, const FieldValues &forced) {
     space.vary(&Schedule::numKSplits, listDenseSplits());
   space.vary(&Schedule::pingPong, {0, 1});
   space.vary(&Schedule::consumers, {1, 2});
-  space.vary(&Schedule::clusterSize, {1, 2});
+  // Both blocks of a cluster decompress all weights, however few rows an expert
+  // has. Skewed routing loses more by that than uniform routing gains.
+  space.vary(&Schedule::clusterSize,
+             types.isCompressed ? Space::Choices{1} : Space::Choices{1, 2});
   int64_t slice = types.getSliceDepth();
-  space.vary(&Schedule::tileK, {slice, 2 * slice, 4 * slice});
+  // Decoding takes as long for the padding that ends K as for weights.
+  space.vary(&Schedule::tileK,
+             types.dequantises() && types.suitsMmaSync()
+                 ? Space::Choices{slice, 2 * slice, 3 * slice, 4 * slice}
+                 : Space::Choices{slice, 2 * slice, 4 * slice});
   // A forced cluster size may be 0, which is refused later.
   auto getBlocks = [](const Schedule &s) {
     return std::max<int64_t>(s.clusterSize, 1);
@@ -41,10 +48,7 @@ static Space listShapes(const GemmProblem &problem, const FieldValues &forced) {
   for (Schedule &s : space.schedules)
     s.usesMmaSync =
         types.suitsMmaSync() && s.tileRows / getBlocks(s) <= kMaxMmaRows;
-  space.varyBy(&Schedule::tileColumns, [&](const Schedule &s) {
-    return s.consumers == 3 ? Space::Choices{192}
-                            : Space::Choices{64, 128, 256};
-  });
+  space.vary(&Schedule::tileColumns, {64, 128, 256});
   space.varyBy(&Schedule::rowStep, [&](const Schedule &s) {
     if (s.rowsAsA)
       return Space::Choices{kPanelRows};

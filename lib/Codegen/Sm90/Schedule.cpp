@@ -50,10 +50,6 @@ std::string Schedule::findViolation() const {
     return "expected a row_step of 64 for rows_as_a";
   if (pingPong && consumers != 2)
     return "expected 2 consumers for ping_pong";
-  if (consumers > 2 && (!usesMmaSync || clusterSize > 1 ||
-                        tileColumns != consumers * kPanelRows))
-    return "expected over 2 consumers only with mma, 64 columns for each, and "
-           "no cluster";
   int64_t shares = getConsumersPerTile();
   if (tileColumns != shares * kPanelRows &&
       tileColumns != shares * kPanelRows * 2)
@@ -81,8 +77,6 @@ std::string Schedule::findViolation(const MmaTypes &types) const {
   if (usesMmaSync && !types.suitsMmaSync())
     return "expected weights that are dequantised to 16 bits, transposed or "
            "compressed";
-  if (consumers > 2 && types.isTransposed())
-    return "expected at most 2 consumers for transposed weights";
   if (rowsAsA && (!types.suitsRowsAsA() || tileK != types.getSliceDepth()))
     return "expected rows_as_a only with a tile_k of 128, for weights and rows "
            "of 8 bits whose sums are promoted, and with any groups' scales "

@@ -51,10 +51,7 @@ struct Schedule : GemmTiling {
   static ArrayRef<ScheduleField<Schedule>> getFields();
   StringRef getUnit() const { return usesMmaSync ? "mma" : "wgmma"; }
   bool setUnit(StringRef name);
-  /// Three consumers cannot share the staged rows out evenly.
-  bool canQuantiseOutput() const {
-    return getFragments().getStagedRows() > 0 && consumers != 3;
-  }
+  bool canQuantiseOutput() const { return getFragments().getStagedRows() > 0; }
   std::string findViolation() const;
   std::string findViolation(const MmaTypes &types) const;
   std::string findViolation(const OperandTypes &operands,

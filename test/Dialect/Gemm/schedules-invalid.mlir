@@ -40,12 +40,7 @@
 
 // -----
 
-// expected-error @below {{expected over 2 consumers only with mma, 64 columns for each, and no cluster}}
-#schedule = #gemm.sm90<wgmma, tile_rows = 8, row_step = 8, tile_columns = 256, tile_k = 64, stages = 2, consumers = 4>
-
-// -----
-
-// expected-error @below {{expected consumers (5) to be between 1 and 4}}
+// expected-error @below {{expected consumers (5) to be between 1 and 2}}
 #schedule = #gemm.sm90<wgmma, tile_rows = 8, row_step = 8, tile_columns = 64, tile_k = 64, stages = 2, consumers = 5>
 
 // -----
