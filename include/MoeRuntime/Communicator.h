@@ -11,14 +11,18 @@ namespace moert {
 struct Collective {
   /// Not `SendRows` or `ReturnRows`, which arrive as `AllToAll`.
   CollectiveKind kind;
-  /// They live until it is awaited.
+  /// These and the counts live only while it starts.
   const Transfer *transfers;
   int32_t numTransfers;
   /// As on the `tile` op; for `AllToAll`, the rows to and from each rank.
   int64_t rows;
   const int32_t *outgoing;
   const int32_t *incoming;
+  /// Of a pipelined chunk, the half that starts it; else 0.
+  int half = 0;
 };
+
+constexpr int kNumHalves = 2;
 
 inline size_t getRowBytes(const Transfer &transfer) {
   return transfer.rowElements * sizeOf(static_cast<DType>(transfer.type));
@@ -39,9 +43,10 @@ public:
   /// The rank has made progress. Fails once the ranks have stopped.
   virtual Status pulse() = 0;
 
-  /// Starts after the device's earlier work. Later work follows `await`.
+  /// Starts after the device's earlier work. Work after `await` follows what
+  /// `half` has started.
   virtual Status start(const Collective &collective) = 0;
-  virtual Status await() = 0;
+  virtual Status await(int half) = 0;
   /// Copies a number for each rank to the host, waiting for the device.
   virtual Status readCounts(const void *from, int32_t *to) = 0;
 

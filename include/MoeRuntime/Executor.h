@@ -5,6 +5,7 @@
 
 #include "MoeRuntime/Communicator.h"
 
+#include <array>
 #include <limits>
 
 namespace moert {
@@ -74,17 +75,28 @@ protected:
 
 private:
   struct Calls;
+  /// A chunk, or one of its halves.
+  struct Part {
+    int half = 0;
+    Frame frame{};
+    std::vector<void *> tensors{};
+    /// Rows for each rank.
+    std::vector<int32_t> outgoingRows{}, incomingRows{};
+  };
 
-  Status startCollective(CollectiveKind kind, int32_t rows,
+  Status startCollective(const Part &part, CollectiveKind kind, int32_t rows,
                          int32_t numTransfers, const Transfer *transfers);
-  Status readCounts(const void *outgoing, const void *incoming);
+  Status readCounts(Part &part, const void *outgoing, const void *incoming);
+  /// Gives `part` the tokens from `first` on, and the workspace from `offset`.
+  void prepare(Part &part, const ForwardArguments &arguments, int64_t first,
+               int64_t numTokens, int64_t groupTokens, int64_t offset);
+  Status runHalves(int64_t maxLaunches);
 
   Device &device;
   Communicator *communicator = nullptr;
   Buffer symmetricMemory;
-  /// Rows for each rank.
-  std::vector<int32_t> evenRows, outgoingRows, incomingRows;
-  std::vector<void *> tensors;
+  std::vector<int32_t> evenRows;
+  std::array<Part, kNumHalves> parts;
   Traffic traffic;
   uint32_t peerRowsBefore = 0;
 };

@@ -145,6 +145,8 @@ struct Manifest {
   std::vector<GpuKernel> gpuKernels;
   /// By increasing `maxTokens`.
   std::vector<Variant> variants;
+  /// A chunk of more tokens runs as two halves; 0 if none does.
+  int64_t pipelinedAbove = 0;
 
   /// Reads the text that the compiler wrote into a module.
   static Result<Manifest> parse(std::string_view text);
@@ -154,13 +156,20 @@ struct Manifest {
     return std::string(arch ? arch->label : "cpu");
   }
 
-  /// The variant of the first chunk of `numTokens` tokens.
+  bool isPipelined(int64_t chunkTokens) const {
+    return pipelinedAbove > 0 && chunkTokens > pipelinedAbove;
+  }
+  /// The variants that a chunk runs: its own, or one for each half.
+  std::vector<const Variant *> listVariants(int64_t chunkTokens) const;
+  /// The first variant that `numTokens` tokens run.
   const Variant *findVariant(int64_t numTokens) const;
+  /// The one that serves `numTokens` tokens at once.
+  const Variant &getVariantFor(int64_t numTokens) const;
   /// Whether a CUDA graph can capture all chunks of `numTokens` tokens.
   bool isCapturable(int64_t numTokens) const;
   int64_t getSymmetricBytes() const;
-  /// The workspace that serves every variant.
-  int64_t getWorkspaceBytes() const;
+  /// The workspace that serves every count of up to `maxTokens`.
+  int64_t getWorkspaceBytes(int64_t maxTokens = INT64_MAX) const;
 };
 
 } // namespace moert

@@ -57,7 +57,7 @@ struct RuntimeCalls {
                           const int64_t *sizes);
   void (*startCollective)(RuntimeCalls *, CollectiveKind kind, int32_t rows,
                           int32_t numTransfers, const Transfer *transfers);
-  /// Waits for all collectives that have started.
+  /// Waits for the collectives that this chunk, or this half, has started.
   void (*await)(RuntimeCalls *);
   int32_t (*readCounts)(RuntimeCalls *, const void *outgoing,
                         const void *incoming);
@@ -65,6 +65,8 @@ struct RuntimeCalls {
   /// rest.
   void (*encodeStridedTensorMap)(RuntimeCalls *, void *map, void *buffer,
                                  int32_t rank, const int64_t *sizes);
+  /// Comes before the `await` of a `tile.await` that is yielding.
+  void (*yield)(RuntimeCalls *);
 };
 
 /// Those but the first have a frame without tokens.

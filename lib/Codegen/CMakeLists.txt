@@ -52,6 +52,7 @@ moe_add_library(MoeCodegen SOURCES
   Kernels/HostFunction.cpp
   Kernels/Quantize.cpp
   Kernels/Ranking.cpp
+  Kernels/Reduction.cpp
   Kernels/Replicated.cpp
   Kernels/Route.cpp
   Kernels/Sort.cpp

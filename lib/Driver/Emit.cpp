@@ -43,6 +43,7 @@ Result<std::string> driver::emit(const Model &model, Level level,
   // The C library's ranks on CPUs share no memory.
   if (level == Level::Module)
     request.sharding.peerMemory &= options.forGpu;
+  request.completeMachine(options);
   Program program(model);
   MOE_TRY(program.plan(request));
   MOE_ASSIGN(ModuleOp layer, program.getShardedLayer());

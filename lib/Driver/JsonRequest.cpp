@@ -376,6 +376,7 @@ Result<JsonRequest> driver::readJsonRequest(const std::string &path) {
   JsonRequest request;
   MOE_TRY(readModel(root, request.layer.model));
   MOE_TRY(readTarget(root, request.layer.target));
+  request.layer.program.sharding.machine.clear();
   MOE_TRY(readSharding(root, request.layer.program.sharding));
   MOE_TRY(root.read("compression", request.layer.target.compression));
   MOE_TRY(root.read("schedule", request.schedule));

@@ -6,6 +6,13 @@ using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::driver;
 
+void ProgramRequest::completeMachine(const CompileOptions &options) {
+  if (sharding.machine.empty())
+    sharding.machine = options.schedule.device;
+  if (sharding.machine.empty())
+    sharding.machine = MoeShardOptions().machine;
+}
+
 Status Program::plan(const ProgramRequest &request) {
   std::lock_guard<std::recursive_mutex> lock(mutex);
   if (plans)
@@ -17,23 +24,40 @@ Status Program::plan(const ProgramRequest &request) {
     plannedCounts = counts;
     sharding.maxTokens = std::max<int64_t>(1, *llvm::max_element(counts));
   }
-  sharded = ModuleOp(*model.module).clone();
+  placed = ModuleOp(*model.module).clone();
   if (request.numSlots) {
-    PassManager passes(sharded->getContext());
+    PassManager passes(placed->getContext());
     passes.addPass(createMoePlaceExperts({*request.numSlots}));
-    if (failed(passes.run(*sharded)))
+    if (failed(passes.run(*placed)))
       return moert::fail("cannot put the layer's experts in slots");
   }
-  MOE_ASSIGN(plans, planSharding(*sharded, sharding, request.routing));
+  MOE_ASSIGN(plans, planSharding(*placed, sharding, request.routing));
   return {};
+}
+
+void Program::choose(size_t index) {
+  std::lock_guard<std::recursive_mutex> lock(mutex);
+  if (std::exchange(plans->chosen, index) == index)
+    return;
+  sharded = nullptr;
+  compiled.clear();
+}
+
+void Program::setMeasured(size_t index, int64_t numTokens,
+                          double microseconds) {
+  std::lock_guard<std::recursive_mutex> lock(mutex);
+  for (Forecast &forecast : plans->candidates[index].forecasts)
+    if (forecast.tokens == numTokens)
+      forecast.measured = microseconds;
 }
 
 Result<ModuleOp> Program::getShardedLayer() {
   std::lock_guard<std::recursive_mutex> lock(mutex);
-  if (!isSharded) {
+  if (!sharded) {
     MOE_ASSIGN(Sharding sharding, plans->getSharding());
-    MOE_TRY(applySharding(*sharded, sharding));
-    isSharded = true;
+    OwningOpRef<ModuleOp> copy = placed->clone();
+    MOE_TRY(applySharding(*copy, sharding));
+    sharded = std::move(copy);
   }
   return *sharded;
 }

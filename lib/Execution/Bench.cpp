@@ -123,6 +123,34 @@ static Status measure(Runner &runner, const Workload &workload, bool quick,
   return {};
 }
 
+Result<double> execution::timeAllGather(Runner &runner, int64_t bytes) {
+  constexpr int kRepeats = 8;
+  moert::Communicator &communicator = runner.getCommunicator();
+  MOE_ASSIGN(Buffer own, runner.device.allocate(bytes, "timing the links"));
+  MOE_ASSIGN(Buffer all, runner.device.allocate(bytes * communicator.getSize(),
+                                                "timing the links"));
+  MOE_TRY(runner.device.fill(own.get(), 1, bytes));
+  moert::Transfer transfer{own.get(), all.get(), bytes,
+                           static_cast<int64_t>(moert::DType::I8)};
+  auto gather = [&]() -> Status {
+    for (int i = 0; i < kRepeats; ++i) {
+      MOE_TRY(communicator.start({moert::CollectiveKind::AllGather, &transfer,
+                                  1, 1, nullptr, nullptr, 0}));
+      MOE_TRY(communicator.await(0));
+    }
+    return {};
+  };
+  std::vector<double> medians;
+  MOE_TRY(runner.ranks.step([&]() -> Status {
+    // NCCL connects on first use, which a graph cannot hold.
+    MOE_TRY(gather());
+    MOE_ASSIGN(moert::Replay replay, runner.device.record(gather, true));
+    MOE_ASSIGN(medians, measureMedians(replay, /*quick=*/true));
+    return {};
+  }));
+  return medians[0] / kRepeats;
+}
+
 Result<BenchResult> execution::bench(Runner &runner, const Workload &workload,
                                      bool quick) {
   BenchResult result;

@@ -9,26 +9,41 @@
 
 using namespace moert;
 
+/// The host code of a half is cut into *stages* by its yields. It runs once for
+/// each stage, and its calls count only within that one.
 struct Executor::Calls : RuntimeCalls {
-  Calls(Executor &self, int64_t maxLaunches);
+  Calls(Executor &self, Part &part, int64_t maxLaunches,
+        std::optional<int> wantedStage = {});
 
   /// Runs `call` unless an earlier one has failed.
   template <typename Call>
-  static void attempt(RuntimeCalls *base, Call call) {
+  static void attemptInAnyStage(RuntimeCalls *base, Call call) {
     auto &calls = *static_cast<Calls *>(base);
     if (calls.status.ok())
       calls.status = call(calls, calls.self);
   }
+  template <typename Call>
+  static void attempt(RuntimeCalls *base, Call call) {
+    auto &calls = *static_cast<Calls *>(base);
+    if (calls.wantedStage.value_or(calls.stage) == calls.stage)
+      attemptInAnyStage(base, call);
+  }
 
   Executor &self;
+  Part &part;
   int64_t launchesLeft;
+  /// Absent if all run at once.
+  std::optional<int> wantedStage;
+  int stage = 0;
   /// Whether the last thing on the device is a kernel, and no collective.
   bool followsKernel = true;
   Status status;
 };
 
-Executor::Calls::Calls(Executor &self, int64_t maxLaunches)
-    : RuntimeCalls{}, self(self), launchesLeft(maxLaunches) {
+Executor::Calls::Calls(Executor &self, Part &part, int64_t maxLaunches,
+                       std::optional<int> wantedStage)
+    : RuntimeCalls{}, self(self), part(part), launchesLeft(maxLaunches),
+      wantedStage(wantedStage) {
   launchCpu = [](RuntimeCalls *base, CpuKernel kernel, int32_t workers,
                  void **arguments) {
     attempt(base, [&](Calls &calls, Executor &self) -> Status {
@@ -48,7 +63,7 @@ Executor::Calls::Calls(Executor &self, int64_t maxLaunches)
   };
   RuntimeCalls::encodeTensorMap = [](RuntimeCalls *base, void *map,
                                      void *buffer, const int64_t *sizes) {
-    attempt(base, [&](Calls &, Executor &self) {
+    attemptInAnyStage(base, [&](Calls &, Executor &self) {
       const int64_t strides[] = {2 * sizes[1] * sizes[2], 2 * sizes[2]};
       return self.encodeTensorMap(
           map, {buffer, 3, sizes, sizes + 3, sizes[6] != 0, strides});
@@ -56,7 +71,7 @@ Executor::Calls::Calls(Executor &self, int64_t maxLaunches)
   };
   encodeStridedTensorMap = [](RuntimeCalls *base, void *map, void *buffer,
                               int32_t rank, const int64_t *sizes) {
-    attempt(base, [&](Calls &, Executor &self) {
+    attemptInAnyStage(base, [&](Calls &, Executor &self) {
       const int64_t *rest = sizes + rank + rank;
       return self.encodeTensorMap(
           map, {buffer, rank, sizes, sizes + rank, rest[0] != 0, rest + 1});
@@ -67,33 +82,36 @@ Executor::Calls::Calls(Executor &self, int64_t maxLaunches)
                                      const Transfer *transfers) {
     attempt(base, [&](Calls &calls, Executor &self) {
       calls.followsKernel = false;
-      return self.startCollective(kind, rows, numTransfers, transfers);
+      return self.startCollective(calls.part, kind, rows, numTransfers,
+                                  transfers);
     });
   };
   await = [](RuntimeCalls *base) {
     attempt(base, [&](Calls &calls, Executor &self) {
       calls.followsKernel = false;
-      return self.communicator->await();
+      return self.communicator->await(calls.part.half);
     });
   };
   RuntimeCalls::readCounts = [](RuntimeCalls *base, const void *outgoing,
                                 const void *incoming) {
-    int32_t total = 0;
-    attempt(base, [&](Calls &, Executor &self) -> Status {
-      MOE_TRY(self.readCounts(outgoing, incoming));
-      total = std::accumulate(self.incomingRows.begin(),
-                              self.incomingRows.end(), 0);
-      return {};
+    attempt(base, [&](Calls &calls, Executor &self) {
+      return self.readCounts(calls.part, outgoing, incoming);
     });
-    return total;
+    const std::vector<int32_t> &rows =
+        static_cast<Calls *>(base)->part.incomingRows;
+    return std::accumulate(rows.begin(), rows.end(), 0);
   };
+  yield = [](RuntimeCalls *base) { ++static_cast<Calls *>(base)->stage; };
 }
 
 Executor::Executor(const Module &module, Device &device)
     : module(module), device(device),
-      evenRows(module.manifest.mesh.getNumRanks()), outgoingRows(evenRows),
-      incomingRows(evenRows),
-      tensors(module.manifest.inputs.size() + module.manifest.outputs.size()) {}
+      evenRows(module.manifest.mesh.getNumRanks()) {
+  std::vector<void *> tensors(module.manifest.inputs.size() +
+                              module.manifest.outputs.size());
+  for (int half = 0; half < kNumHalves; ++half)
+    parts[half] = {half, {}, tensors, evenRows, evenRows};
+}
 
 Status Executor::launch(CpuKernel, int32_t, void **) {
   return fail("the module has kernels for a CPU");
@@ -120,9 +138,10 @@ Status Executor::connect(Communicator &given) {
   return {};
 }
 
-Status Executor::readCounts(const void *outgoing, const void *incoming) {
-  MOE_TRY(communicator->readCounts(outgoing, outgoingRows.data()));
-  return communicator->readCounts(incoming, incomingRows.data());
+Status Executor::readCounts(Part &part, const void *outgoing,
+                            const void *incoming) {
+  MOE_TRY(communicator->readCounts(outgoing, part.outgoingRows.data()));
+  return communicator->readCounts(incoming, part.incomingRows.data());
 }
 
 /// These numbers are in the module's machine code, and not in its manifest.
@@ -138,12 +157,17 @@ static Status checkCollective(CollectiveKind kind, int32_t numTransfers,
   return {};
 }
 
-Status Executor::startCollective(CollectiveKind kind, int32_t rows,
-                                 int32_t numTransfers,
+Status Executor::startCollective(const Part &part, CollectiveKind kind,
+                                 int32_t rows, int32_t numTransfers,
                                  const Transfer *transfers) {
   MOE_TRY(checkCollective(kind, numTransfers, transfers));
-  Collective collective{kind, transfers,           numTransfers,
-                        rows, outgoingRows.data(), incomingRows.data()};
+  Collective collective{kind,
+                        transfers,
+                        numTransfers,
+                        rows,
+                        part.outgoingRows.data(),
+                        part.incomingRows.data(),
+                        part.half};
   if (kind == CollectiveKind::AllToAll) {
     std::fill(evenRows.begin(), evenRows.end(), rows);
     collective.outgoing = collective.incoming = evenRows.data();
@@ -215,7 +239,7 @@ Status Executor::checkArguments(const ForwardArguments &arguments) const {
     return reinterpret_cast<uintptr_t>(
         locate(manifest, arguments, index, token));
   };
-  for (size_t index = 0; index < tensors.size(); ++index) {
+  for (size_t index = 0; index < parts[0].tensors.size(); ++index) {
     if (at(index, 0) % 16 != 0)
       return fail("the inputs and the outputs must be aligned to 16 bytes");
     for (size_t other = 0; other < index && index >= manifest.inputs.size();
@@ -231,9 +255,50 @@ Status Executor::run(Task task, void *const *parameters) {
   Frame frame{};
   frame.weights = parameters;
   frame.task = task;
-  Calls calls(*this, std::numeric_limits<int64_t>::max());
+  Calls calls(*this, parts[0], std::numeric_limits<int64_t>::max());
   module.forward(&calls, &frame);
   return calls.status;
+}
+
+void Executor::prepare(Part &part, const ForwardArguments &arguments,
+                       int64_t first, int64_t numTokens, int64_t groupTokens,
+                       int64_t offset) {
+  const Manifest &manifest = module.manifest;
+  // A masked load reads a tensor's start, even in a chunk without tokens.
+  for (size_t index = 0; index < part.tensors.size(); ++index)
+    part.tensors[index] = numTokens > 0
+                              ? locate(manifest, arguments, index, first)
+                              : arguments.workspace;
+  part.frame = {static_cast<int32_t>(numTokens),
+                static_cast<int32_t>(groupTokens),
+                communicator ? communicator->getRank() : 0,
+                part.tensors.data(),
+                static_cast<char *>(arguments.workspace) + offset,
+                arguments.weights,
+                symmetricMemory.get(),
+                Task::Forward};
+  if (!communicator)
+    return;
+  const Manifest::Variant &variant = manifest.getVariantFor(groupTokens);
+  int64_t size = communicator->getSize();
+  bool takesShare =
+      !manifest.mesh.splitsTokens && variant.dispatcher != "local";
+  traffic.bytes += (size - 1) *
+                   (takesShare ? divideUp(groupTokens, size) : groupTokens) *
+                   variant.symmetricMemory.idBytes;
+}
+
+/// The halves take turns, a stage at a time.
+Status Executor::runHalves(int64_t maxLaunches) {
+  int lastStage = 0;
+  for (int stage = 0; stage <= lastStage; ++stage)
+    for (Part &part : parts) {
+      Calls calls(*this, part, maxLaunches, stage);
+      module.forward(&calls, &part.frame);
+      MOE_TRY(calls.status);
+      lastStage = std::max(lastStage, calls.stage);
+    }
+  return {};
 }
 
 Status Executor::forward(const ForwardArguments &arguments) {
@@ -243,31 +308,20 @@ Status Executor::forward(const ForwardArguments &arguments) {
       manifest.mesh.splitsTokens ? arguments.groupTokens : arguments.numTokens;
   int64_t chunk = manifest.variants.back().maxTokens;
   for (int64_t first = 0; first < most; first += chunk) {
-    auto own = static_cast<int32_t>(
-        std::clamp<int64_t>(arguments.numTokens - first, 0, chunk));
-    auto group = static_cast<int32_t>(std::min(most - first, chunk));
-    // A masked load reads a tensor's start, even in a chunk without tokens.
-    for (size_t index = 0; index < tensors.size(); ++index)
-      tensors[index] = own > 0 ? locate(manifest, arguments, index, first)
-                               : arguments.workspace;
-    if (communicator) {
+    int64_t own = std::clamp<int64_t>(arguments.numTokens - first, 0, chunk);
+    int64_t group = std::min(most - first, chunk);
+    if (communicator)
       MOE_TRY(communicator->beginChunk(group));
-      int64_t size = communicator->getSize();
-      int64_t places =
-          manifest.mesh.splitsTokens ? group : divideUp<int64_t>(group, size);
-      traffic.bytes += (size - 1) * places *
-                       manifest.findVariant(group)->symmetricMemory.idBytes;
+    if (manifest.isPipelined(group)) {
+      prepare(parts[0], arguments, first, own - own / 2, group - group / 2, 0);
+      prepare(parts[1], arguments, first + own - own / 2, own / 2, group / 2,
+              manifest.findVariant(group)->workspaceBytes);
+      MOE_TRY(runHalves(arguments.maxLaunches));
+      continue;
     }
-    Frame frame{own,
-                group,
-                communicator ? communicator->getRank() : 0,
-                tensors.data(),
-                arguments.workspace,
-                arguments.weights,
-                symmetricMemory.get(),
-                Task::Forward};
-    Calls calls(*this, arguments.maxLaunches);
-    module.forward(&calls, &frame);
+    prepare(parts[0], arguments, first, own, group, 0);
+    Calls calls(*this, parts[0], arguments.maxLaunches);
+    module.forward(&calls, &parts[0].frame);
     MOE_TRY(calls.status);
   }
   return communicator && most > 0 ? communicator->endForward() : Status();

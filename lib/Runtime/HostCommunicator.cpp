@@ -7,6 +7,7 @@
 
 #include "Runtime/GroupCommunicator.h"
 
+#include <array>
 #include <cstring>
 #include <unistd.h>
 
@@ -18,18 +19,17 @@ class HostCommunicator : public GroupCommunicator {
 public:
   using GroupCommunicator::GroupCommunicator;
 
-  Status start(const Collective &collective) override {
-    started.push_back(collective);
-    return {};
-  }
-  Status await() override {
-    for (const Collective &collective : std::exchange(started, {}))
-      for (int32_t i = 0; i < collective.numTransfers; ++i)
-        MOE_TRY(move(collective, collective.transfers[i]));
-    return {};
-  }
+  Status start(const Collective &collective) override;
+  Status await(int half) override;
 
 private:
+  /// With copies of what the collective points at.
+  struct Started {
+    Collective collective;
+    std::vector<Transfer> transfers;
+    std::vector<int32_t> outgoing, incoming;
+  };
+
   Status move(const Collective &collective, const Transfer &transfer);
 
   Result<std::string> publish(void *memory) override {
@@ -50,10 +50,31 @@ private:
     return {0, 0, pause, &group};
   }
 
-  std::vector<Collective> started;
+  std::array<std::vector<Started>, kNumHalves> started;
 };
 
 } // namespace
+
+Status HostCommunicator::start(const Collective &collective) {
+  auto copy = [](const auto *values, int count) {
+    return std::vector(values, values + (values ? count : 0));
+  };
+  started[collective.half].push_back(
+      {collective, copy(collective.transfers, collective.numTransfers),
+       copy(collective.outgoing, getSize()),
+       copy(collective.incoming, getSize())});
+  return {};
+}
+
+Status HostCommunicator::await(int half) {
+  for (Started &own : std::exchange(started[half], {})) {
+    own.collective.outgoing = own.outgoing.data();
+    own.collective.incoming = own.incoming.data();
+    for (const Transfer &transfer : own.transfers)
+      MOE_TRY(move(own.collective, transfer));
+  }
+  return {};
+}
 
 static std::string describe(const Collective &collective,
                             const Transfer &transfer) {

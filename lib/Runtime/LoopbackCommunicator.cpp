@@ -26,7 +26,7 @@ public:
   }
   Status pulse() override { return {}; }
   Status start(const Collective &collective) override;
-  Status await() override { return {}; }
+  Status await(int) override { return {}; }
   Status readCounts(const void *from, int32_t *to) override;
   Result<Buffer> openSymmetricMemory(size_t) override {
     return fail("a rank that runs alone has no peer memory");

@@ -156,6 +156,7 @@ Result<Manifest> Reader::read(const json &root) {
          kernel.value("argument_bytes", std::vector<size_t>())});
   for (const json &variant : root["variants"])
     manifest.variants.push_back(readVariant(variant));
+  manifest.pipelinedAbove = root.value("pipelined_above", int64_t{0});
   MOE_TRY(status);
   return manifest;
 }
@@ -177,17 +178,34 @@ size_t Manifest::Parameter::getBytes() const {
   return (last + 1) * sizeOf(type);
 }
 
-const Manifest::Variant *Manifest::findVariant(int64_t numTokens) const {
+const Manifest::Variant &Manifest::getVariantFor(int64_t numTokens) const {
   for (const Variant &variant : variants)
     if (numTokens <= variant.maxTokens)
-      return &variant;
-  return &variants.back();
+      return variant;
+  return variants.back();
+}
+
+std::vector<const Manifest::Variant *>
+Manifest::listVariants(int64_t chunkTokens) const {
+  if (!isPipelined(chunkTokens))
+    return {&getVariantFor(chunkTokens)};
+  return {&getVariantFor(chunkTokens - chunkTokens / 2),
+          &getVariantFor(chunkTokens / 2)};
+}
+
+const Manifest::Variant *Manifest::findVariant(int64_t numTokens) const {
+  int64_t chunk = std::min(numTokens, variants.back().maxTokens);
+  return &getVariantFor(isPipelined(chunk) ? chunk - chunk / 2 : chunk);
 }
 
 bool Manifest::isCapturable(int64_t numTokens) const {
-  int64_t rest = numTokens % variants.back().maxTokens;
-  return findVariant(numTokens)->isCapturable &&
-         (rest == 0 || findVariant(rest)->isCapturable);
+  int64_t chunk = variants.back().maxTokens;
+  int64_t first = std::min(numTokens, chunk);
+  for (int64_t count : {first, numTokens % chunk ? numTokens % chunk : first})
+    for (const Variant *variant : listVariants(count))
+      if (!variant->isCapturable)
+        return false;
+  return true;
 }
 
 int64_t Manifest::getSymmetricBytes() const {
@@ -205,9 +223,16 @@ int Manifest::Mesh::getPosition(std::string_view axis, int rank) const {
   return axis == "all" ? rank : 0;
 }
 
-int64_t Manifest::getWorkspaceBytes() const {
-  int64_t bytes = 0;
-  for (const Variant &variant : variants)
-    bytes = std::max(bytes, variant.workspaceBytes);
-  return bytes;
+int64_t Manifest::getWorkspaceBytes(int64_t maxTokens) const {
+  auto findLargest = [&](int64_t numTokens) {
+    int64_t bytes = 0;
+    for (const Variant &variant : variants)
+      if (&variant <= &getVariantFor(numTokens))
+        bytes = std::max(bytes, variant.workspaceBytes);
+    return bytes;
+  };
+  int64_t chunk = std::min(maxTokens, variants.back().maxTokens);
+  return isPipelined(chunk) ? std::max(findLargest(pipelinedAbove),
+                                       2 * findLargest(chunk - chunk / 2))
+                            : findLargest(chunk);
 }

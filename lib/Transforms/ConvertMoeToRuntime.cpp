@@ -210,7 +210,9 @@ Value ForwardEmitter::emitHostOp(Operation *hostOp) {
       .Case([&](tile::ReturnRowsOp op) {
         return start(op, CollectiveKind::ReturnRows);
       })
-      .Case([&](tile::AwaitOp) {
+      .Case([&](tile::AwaitOp op) {
+        if (op.getYielding())
+          callRuntime(offsetof(RuntimeCalls, yield), {});
         return callRuntime(offsetof(RuntimeCalls, await), {});
       })
       .Case([&](tile::ReadCountsOp op) {

@@ -127,8 +127,10 @@ static json::Object describeLaunch(tile::LaunchOp launch) {
   return result;
 }
 
-/// The ids are the first part of the symmetric memory after its header.
+/// What goes to every rank are the ids, which are the first part after the
+/// header, or without a dispatcher all parts.
 static json::Object describeSymmetricMemory(func::FuncOp variant) {
+  bool sends = variant->hasAttr(MoeDialect::DispatcherAttrHelper::getNameStr());
   int64_t bytes = 0;
   int64_t idBytes = 0;
   int64_t rowBytes = 0;
@@ -137,7 +139,7 @@ static json::Object describeSymmetricMemory(func::FuncOp variant) {
     int64_t size = tile::getSizeInBytes(part.getType());
     bytes = std::max<int64_t>(bytes, part.getOffset().value_or(0) + size);
     if (part.getNumber() > 0 && part.getType().getRank() == 2 && size > 0)
-      (part.getNumber() == 1 ? idBytes : rowBytes) +=
+      (part.getNumber() == 1 || !sends ? idBytes : rowBytes) +=
           size / part.getType().getDimSize(0);
   }
   return json::Object{
@@ -210,6 +212,7 @@ std::string moe::writeManifest(const ModuleIndex &index) {
       {"parameters", std::move(parameters)},
       {"tasks", std::move(tasks)},
       {"gpu_kernels", std::move(kernels)},
+      {"pipelined_above", getPipelinedAbove(first)},
       {"variants", std::move(variants)}};
   return llvm::formatv("{0}", manifest);
 }

@@ -75,7 +75,8 @@ struct SelectSchedule : moe::impl::MoeSelectScheduleBase<SelectSchedule> {
 private:
   LogicalResult run();
   TargetAttr makeTarget();
-  bool isWanted(int64_t below, int64_t bound);
+  bool isWanted(func::FuncOp layer, int64_t below, int64_t bound,
+                int64_t limit);
 };
 } // namespace
 
@@ -114,14 +115,22 @@ static Dispatcher getDispatcher(SendOp send, int64_t bound) {
   return send.getDispatcherFor(getMaxTokensOf(send.getIds(), bound));
 }
 
+/// The tokens that a chunk gives to variants: all at once, or in two halves.
+static SmallVector<int64_t> listParts(func::FuncOp layer, int64_t numTokens) {
+  int64_t most = getPipelinedAbove(layer);
+  if (most == 0 || numTokens <= most)
+    return {numTokens};
+  return {numTokens - numTokens / 2, numTokens / 2};
+}
+
 /// On a GPU a variant serves token counts within a factor of two. A CPU has a
-/// new one only where a schedule or a dispatcher changes.
+/// new one only where a schedule or the way of an exchange changes.
 static FailureOr<SmallVector<int64_t>> listBounds(func::FuncOp layer,
                                                   int64_t limit,
                                                   TargetAttr device,
                                                   Scheduler &scheduler) {
   SmallVector<int64_t> bounds;
-  std::pair<SmallVector<Attribute>, SmallVector<Dispatcher>> before;
+  std::pair<SmallVector<Attribute>, SmallVector<int64_t>> before;
   for (int64_t power = 1; bounds.empty() || bounds.back() < limit; power *= 2) {
     int64_t bound = std::min(power, limit);
     if (!device.isGpu()) {
@@ -131,7 +140,12 @@ static FailureOr<SmallVector<int64_t>> listBounds(func::FuncOp layer,
       for (FusedGemmOp op : layer.getOps<FusedGemmOp>())
         choices.first.push_back(op.getScheduleAttr());
       for (SendOp send : layer.getOps<SendOp>())
-        choices.second.push_back(getDispatcher(send, bound));
+        choices.second.push_back(
+            static_cast<int64_t>(getDispatcher(send, bound)));
+      for (AllReduceOp reduction : layer.getOps<AllReduceOp>())
+        choices.second.push_back(reduction.usesPeerMemoryFor(bound));
+      // Two halves should take no more workspace than their chunk.
+      choices.second.push_back(power / 2 >= listParts(layer, limit)[0]);
       if (std::exchange(before, choices) == choices && !bounds.empty())
         bounds.pop_back();
     }
@@ -140,10 +154,15 @@ static FailureOr<SmallVector<int64_t>> listBounds(func::FuncOp layer,
   return bounds;
 }
 
-bool SelectSchedule::isWanted(int64_t below, int64_t bound) {
-  return tokenCounts.empty() || llvm::any_of(tokenCounts, [&](int64_t count) {
-           return std::max<int64_t>(count, 1) > below && count <= bound;
-         });
+bool SelectSchedule::isWanted(func::FuncOp layer, int64_t below, int64_t bound,
+                              int64_t limit) {
+  auto takes = [&](int64_t count) {
+    return llvm::any_of(listParts(layer, count), [&](int64_t part) {
+      return std::max<int64_t>(part, 1) > below && part <= bound;
+    });
+  };
+  return tokenCounts.empty() || bound == limit || takes(limit) ||
+         llvm::any_of(tokenCounts, takes);
 }
 
 LogicalResult SelectSchedule::run() {
@@ -198,8 +217,8 @@ LogicalResult SelectSchedule::run() {
     int64_t bound = bounds.back();
     if (failed(scheduler.schedule(bound)))
       return failure();
-    if (bound < limit &&
-        !isWanted(bounds.size() > 1 ? bounds.rbegin()[1] : 0, bound))
+    if (!isWanted(layer, bounds.size() > 1 ? bounds.rbegin()[1] : 0, bound,
+                  limit))
       continue;
     func::FuncOp variant = layer.clone();
     variant.setName((layer.getName() + "_" + Twine(bound)).str());

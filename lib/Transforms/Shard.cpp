@@ -23,7 +23,8 @@ struct Shard : moe::impl::MoeShardBase<Shard> {
         tokenLayout,    reduce,       capturable,
         batchInvariant, peerMemory,   foldShared,
         machine,        ranksPerNode, residentLayers,
-        maxTokens,      chunkTokens,  llvm::to_vector(*tokenCounts)};
+        maxTokens,      chunkTokens,  llvm::to_vector(*tokenCounts),
+        pipelining};
     MOE_ASSIGN(ShardingPlan plan, planSharding(getOperation(), options));
     MOE_ASSIGN(Sharding sharding, plan.getSharding());
     return applySharding(getOperation(), sharding);

@@ -30,7 +30,7 @@ def assert_plan(report, tp, ep, dispatcher):
     assert (sharding["tp"], sharding["ep"]) == (tp, ep)
     if dispatcher != "auto":
         assert {run["dispatcher"] for run in report["runs"]} == {dispatcher.removesuffix("-nccl")}
-        assert sharding["peer_memory"] == (dispatcher == "low-latency")
+        assert sharding["peer_memory"] == (dispatcher in ("local", "low-latency"))
 
 
 def listed(counts):

@@ -123,7 +123,7 @@ def test_model_that_does_not_fit(moe_run, qwen, machine, needed):
 
 
 def test_options_that_allow_no_more_ranks(moe_run, qwen):
-    options = ["--ranks", 2, "--dispatcher", "local", "--batch-invariant"]
+    options = ["--ranks", 2, "--dispatcher", "all-gather", "--batch-invariant"]
     result = moe_run(qwen, "--explain", *options, status=1)
     assert result.stdout.endswith("The model does not fit.\n")
     assert "GB of memory" in result.stderr

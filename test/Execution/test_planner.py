@@ -93,7 +93,9 @@ def test_options_narrow_the_candidates(explain):
     assert [key(candidate) for candidate in forced] == [(2, 4, "all-to-all")]
     assert "all-to-all" not in dispatchers("--capturable")
     assert set(dispatchers("--no-reduce").split()) == {"local"}
-    assert not {"local", "all-gather"} & set(dispatchers("--batch-invariant").split())
+    invariant = dispatchers("--batch-invariant")
+    assert "local" in invariant
+    assert "all-gather" not in invariant
 
 
 def test_plans_that_do_not_fit_are_rejected(explain, machine):

@@ -349,7 +349,7 @@ def test_two_combines_rule_out_an_exchange(cpu, written):
         ("--ranks 2 --dispatcher local --token-layout split", "needs replicated tokens"),
         ("--ranks 2 --dispatcher all-gather --no-reduce", "only the local dispatcher"),
         ("--ranks 2 --dispatcher all-to-all --capturable", "cannot be captured"),
-        ("--ranks 3 --dispatcher local --batch-invariant", "a batch-invariant layer needs"),
+        ("--ranks 2 --pipelining twice", "expected the pipelining"),
         ("--ranks 3 --dispatcher all-gather --batch-invariant", "a batch-invariant layer needs"),
         ("--ranks 2 --rank-tokens 1,2,3", "for each of the 2 ranks"),
         ("--ranks 2 --rank-tokens 3,-1", "a count of 0 or more"),

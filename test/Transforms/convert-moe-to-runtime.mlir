@@ -5,7 +5,7 @@
 // CHECK:      llvm.mlir.global external constant @moe_manifest
 // CHECK-SAME:   "inputs":[{"name":"hidden_states","type":"f32","width":4}]
 // CHECK-SAME:   "mesh":{"ep":1,"tokens":"replicated","tp":1}
-// CHECK-SAME:   "outputs":[{"name":"output","type":"f16","width":2}],"parameters":[],"target":"cpu","tasks":[]
+// CHECK-SAME:   "outputs":[{"name":"output","type":"f16","width":2}],"parameters":[],"pipelined_above":0,"target":"cpu","tasks":[]
 // CHECK-SAME:   "capturable":true,"dispatcher":"local"
 // CHECK-SAME:   "label":"small"{{[^]]*}}],"max_tokens":2,{{[^]]*}}"workspace_bytes":0
 // CHECK-SAME:   "label":"large"{{[^]]*}}],"max_tokens":8,{{[^]]*}}"workspace_bytes":768

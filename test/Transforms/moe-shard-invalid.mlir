@@ -36,8 +36,8 @@
 // RUN: not moe-opt %{layer} --moe-shard="ranks=2 dispatcher=all-to-all capturable" %{says}=CAPTURE
 // CAPTURE: all-to-all reads counts on the host, so it cannot be captured
 
-// RUN: not moe-opt %{layer} --moe-shard="ranks=3 dispatcher=local batch-invariant" %{says}=INVARIANT
-// INVARIANT: a batch-invariant layer needs the dispatcher all-to-all or low-latency
+// RUN: not moe-opt %{layer} --moe-shard="ranks=3 dispatcher=all-gather batch-invariant" %{says}=INVARIANT
+// INVARIANT: a batch-invariant layer needs the dispatcher local, all-to-all or low-latency
 
 // RUN: not moe-opt %{layer} --moe-shard="ranks=2 resident-layers=100000000" %{says}=MEMORY
 // MEMORY: no sharding is possible: {{.*}} a rank needs {{.*}} GB of memory, and has 80.00

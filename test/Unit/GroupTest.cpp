@@ -21,7 +21,7 @@ static Status runCollective(Group &group, CollectiveKind kind, int64_t rows,
   MOE_ASSIGN(auto communicator, cpu->connect(group, true));
   Transfer transfer{from, to, 1, static_cast<int64_t>(DType::F32)};
   MOE_TRY(communicator->start({kind, &transfer, 1, rows, nullptr, nullptr}));
-  return communicator->await();
+  return communicator->await(0);
 }
 
 TEST(Group, EachRankGetsItsOwnParts) {

@@ -12,6 +12,7 @@ moe_add_tool(moe-run SOURCES
   Options.cpp
   PlanReport.cpp
   PlanSummary.cpp
+  PlanTrials.cpp
   Report.cpp
   Settings.cpp
   Survey.cpp

@@ -35,7 +35,8 @@ static Status checkMode(const Options &o) {
   using M = Mode;
   // The flags that only some modes can honour.
   const std::pair<StringRef, std::vector<Mode>> uses[] = {
-      {"check check-tokens bench replays quick solo emulate record-loads",
+      {"check check-tokens bench replays quick solo emulate record-loads "
+       "measure-plans write-machine",
        {M::Run}},
       {"input output record-routing", {M::Run, M::Reference}},
       {"explain", {M::Run, M::Plan}},
@@ -52,7 +53,7 @@ static Status checkMode(const Options &o) {
        {M::Run, M::Reference, M::Plan, M::Balance, M::EmitSharded,
         M::EmitCode}},
       {"parallel dispatcher token-layout no-reduce capturable "
-       "no-peer-memory machine ranks-per-node resident-layers",
+       "no-peer-memory pipelining machine ranks-per-node resident-layers",
        {M::Run, M::Plan, M::Balance, M::EmitSharded, M::EmitCode}},
       {"emit", {M::EmitLayer, M::EmitSharded, M::EmitCode}}};
   Mode mode = o.getMode();
@@ -102,7 +103,7 @@ static Status checkAllLayers(const Options &o) {
   if (!o.runs())
     return fail(describeLimit(o.getMode()), ", so it takes no --layer all");
   for (const char *name : {"output", "routing", "record-routing",
-                           "record-loads", "loads", "explain"})
+                           "record-loads", "loads", "explain", "measure-plans"})
     if (isGiven(name))
       return fail("--", name, " is for one layer, so it takes no --layer all");
   return {};
@@ -162,9 +163,25 @@ static Status checkRunning(const Options &o) {
   return {};
 }
 
+static Status checkMeasuring(const Options &o) {
+  if (!o.measuresPlans)
+    return o.machinePath.empty()
+               ? Status()
+               : fail("--write-machine needs --measure-plans");
+  if (o.sharding.ranks == 1 || o.solo)
+    return fail("--measure-plans needs several ranks, and takes no --solo");
+  if (o.sharding.batchInvariant)
+    return fail("--measure-plans takes no --batch-invariant, whose plan must "
+                "not follow the batches");
+  if (o.schedules.size() > 1)
+    return fail("--measure-plans takes no second --schedule");
+  return {};
+}
+
 Status moerun::checkCombination(const Options &options) {
-  for (auto *check : {checkMode, checkAllLayers, checkRouting, checkResults,
-                      checkBalancing, checkRunning, checkEmitting})
+  for (auto *check :
+       {checkMode, checkAllLayers, checkRouting, checkResults, checkBalancing,
+        checkRunning, checkMeasuring, checkEmitting})
     MOE_TRY(check(options));
   return {};
 }

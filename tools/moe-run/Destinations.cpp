@@ -32,6 +32,7 @@ static Arguments listResults(const Options &o) {
   return keepGiven({{"--output", o.output},
                     {"--record-routing", o.recordRouting},
                     {"--record-loads", o.recordLoads},
+                    {"--write-machine", o.machinePath},
                     {"-o", o.emitPath == "-" ? "" : o.emitPath}});
 }
 

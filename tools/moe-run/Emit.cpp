@@ -9,10 +9,24 @@
 using namespace mlir;
 using namespace moerun;
 
+/// For what plans without compiling. It needs no GPU, even if one is named.
+static Status findMachine(const Options &options,
+                          driver::ProgramRequest &request) {
+  driver::Target target;
+  if (request.sharding.machine.empty() && request.sharding.ranks > 1) {
+    Console console;
+    MOE_ASSIGN(target, chooseTarget(options.target, console, /*localRank=*/0));
+  }
+  request.completeMachine(target.compile);
+  return {};
+}
+
 Status moerun::emit(const Layer &layer) {
   const Options &options = layer.options;
   MOE_ASSIGN(driver::ProgramRequest request, layer.makeRequest(options.tokens));
   driver::Target target;
+  if (options.getMode() == Mode::EmitSharded)
+    MOE_TRY(findMachine(options, request));
   if (options.getMode() == Mode::EmitCode) {
     MOE_ASSIGN(target, findTarget(options));
     target.compile.schedule.force = options.schedules[0];
@@ -30,6 +44,7 @@ Status moerun::emit(const Layer &layer) {
 Status moerun::explainPlans(Layer &layer) {
   const Options &options = layer.options;
   MOE_ASSIGN(driver::ProgramRequest request, layer.makeRequest(options.tokens));
+  MOE_TRY(findMachine(options, request));
   MOE_TRY(layer.program.plan(request));
   Report report;
   report.device = "no device";

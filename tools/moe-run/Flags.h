@@ -161,7 +161,11 @@ struct Flags {
   Opt<bool> capturable{"capturable",
                        cl::desc("Use only what a CUDA graph can capture")};
   Opt<bool> noPeerMemory{
-      "no-peer-memory", cl::desc("Use NCCL for low-latency within a node too")};
+      "no-peer-memory",
+      cl::desc("Use NCCL within a node too, in place of peer memory")};
+  Text pipelining{
+      "pipelining", cl::value_desc("auto|always|never"), cl::init("auto"),
+      cl::desc("Run a chunk as two halves, to overlap its exchange")};
   Text machine{"machine",
                cl::desc("What to plan for, and to compile for without a GPU")};
   Opt<int64_t> ranksPerNode{"ranks-per-node", cl::value_desc("N"),
@@ -169,6 +173,12 @@ struct Flags {
   Opt<int64_t> residentLayers{
       "resident-layers", cl::value_desc("N"), cl::init(1),
       cl::desc("Layers whose weights must fit in memory together")};
+  Opt<bool> measurePlans{
+      "measure-plans",
+      cl::desc("Time the leading plans on the ranks, and take the fastest")};
+  Text writeMachine{
+      "write-machine", cl::value_desc("file"),
+      cl::desc("With --measure-plans: write a machine with the links found")};
   Opt<bool> solo{
       "solo",
       cl::desc("With --bench: time rank 0's kernels, without the others")};

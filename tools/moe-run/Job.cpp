@@ -3,6 +3,7 @@
 #include "Job.h"
 
 #include "Console.h"
+#include "PlanTrials.h"
 #include "Report.h"
 #include "Settings.h"
 #include "Survey.h"
@@ -39,6 +40,7 @@ private:
   Status runReferenceOnly();
   Status plan();
   Status openRunner();
+  Status tryPlans();
   Status runCompiled();
   Result<moe::CompiledLayer> compile(const std::string &schedule);
   void add(Run run);
@@ -56,6 +58,8 @@ private:
   std::map<int64_t, execution::Workload> workloads;
   Report report;
   Batch output{};
+  /// The text of `--write-machine`.
+  std::string machine;
 };
 } // namespace
 
@@ -206,6 +210,7 @@ Status Job::plan() {
       isOnGpu && options.sharding.peerMemory ? target.device.get() : nullptr));
   MOE_ASSIGN(driver::ProgramRequest request, layer.makeRequest(inputs.counts));
   request.sharding = ranks.restrict(request.sharding, isOnGpu);
+  request.completeMachine(target.compile);
   MOE_TRY(layer.program.plan(request));
   if (options.sharding.ranks > 1)
     report.plan = &layer.program.getPlan();
@@ -223,7 +228,7 @@ Status Job::openRunner() {
   MOE_TRY(ranks.findDevices(info));
   report.sharesDevice = ranks.sharesDevice;
   if (ranks.leads() && ranks.sharesDevice &&
-      (target.compile.forGpu || options.bench))
+      (target.compile.forGpu || options.bench || options.measuresPlans))
     note("ranks share a device and take turns on it, so times mean nothing");
   execution::RunnerOptions running;
   running.placements = layer.placements;
@@ -237,11 +242,26 @@ Status Job::openRunner() {
   return {};
 }
 
+Status Job::tryPlans() {
+  MOE_TRY(measurePlans(layer, *runner, inputs, [&]() -> Status {
+    MOE_ASSIGN(moe::CompiledLayer compiled, compile(options.schedules[0]));
+    return runner->prepare(std::move(compiled), console);
+  }));
+  // That of the chosen plan alone is reported.
+  report.workspaceBytes = 0;
+  if (!options.machinePath.empty()) {
+    MOE_ASSIGN(machine, measureMachine(layer, *runner));
+  }
+  return {};
+}
+
 Status Job::runCompiled() {
   MOE_TRY(plan());
   report.device = "no device";
   if (target.device)
     MOE_TRY(openRunner());
+  if (options.measuresPlans)
+    MOE_TRY(tryPlans());
   for (auto [index, schedule] : llvm::enumerate(options.schedules)) {
     MOE_ASSIGN(moe::CompiledLayer compiled, compile(schedule));
     if (!runner) {
@@ -270,6 +290,8 @@ Status Job::writeFiles() {
   if (report.loads)
     MOE_TRY(files.add(options.recordLoads,
                       {moert::loadsToJson(report.loads->experts)}));
+  if (!machine.empty())
+    MOE_TRY(files.add(options.machinePath, {machine}));
   if (!output.tensors.empty())
     MOE_TRY(addBatch(files, output, options, model));
   return files.commit();

@@ -39,10 +39,11 @@ Status moerun::balance(Layer &layer) {
   const Options &options = layer.options;
   const Model &model = layer.model;
   MOE_ASSIGN(std::vector<int64_t> experts, layer.readLoads(options.balance));
-  mlir::moe::MoeShardOptions wanted = options.sharding;
-  if (wanted.parallel == "auto")
-    wanted.parallel = "ep";
-  MOE_TRY(layer.program.plan({wanted}));
+  driver::ProgramRequest request{options.sharding};
+  if (request.sharding.parallel == "auto")
+    request.sharding.parallel = "ep";
+  request.completeMachine({});
+  MOE_TRY(layer.program.plan(request));
   int64_t ep = layer.program.getPlan().candidates[0].sharding.ep;
   // Ranks have equal numbers of slots, so rounding up costs no memory.
   int64_t numSlots = llvm::alignTo(

@@ -81,6 +81,8 @@ static Status readRanks(const Flags &flags, Options &o) {
   if (!(o.timeoutSeconds > 0))
     return fail("--timeout must be positive");
   o.solo = flags.solo;
+  o.measuresPlans = flags.measurePlans;
+  o.machinePath = flags.writeMachine;
 
   mlir::moe::MoeShardOptions &s = o.sharding;
   s.ranks = isLaunched ? o.membership.size : flags.ranks;
@@ -95,8 +97,8 @@ static Status readRanks(const Flags &flags, Options &o) {
   s.batchInvariant = flags.batchInvariant;
   s.peerMemory = !flags.noPeerMemory && !o.solo;
   s.foldShared = !flags.separateShared;
-  if (flags.machine.getNumOccurrences())
-    s.machine = flags.machine;
+  s.machine = flags.machine;
+  s.pipelining = flags.pipelining;
   s.ranksPerNode = flags.ranksPerNode;
   s.residentLayers = flags.residentLayers;
   s.maxTokens = flags.maxTokens;
@@ -136,7 +138,8 @@ static Status checkValues(const Flags &flags) {
   for (const auto *flag :
        {&flags.weights, &flags.input, &flags.output, &flags.routing,
         &flags.recordRouting, &flags.recordLoads, &flags.balance, &flags.loads,
-        &flags.instructions, &flags.rendezvous, &flags.emitPath})
+        &flags.instructions, &flags.rendezvous, &flags.emitPath, &flags.machine,
+        &flags.writeMachine})
     if (flag->getNumOccurrences() && flag->empty())
       return fail(flag->ArgStr.size() > 1 ? "--" : "-", flag->ArgStr.str(),
                   " is empty");
@@ -214,7 +217,7 @@ Result<Options> moerun::parseOptions(int argc, char **argv) {
   o.bench = flags.bench;
   o.quick = flags.quick;
   o.json = flags.json;
-  o.explain = flags.explain;
+  o.explain = flags.explain || flags.measurePlans;
   o.details = flags.details;
   readTarget(flags, o);
   MOE_TRY(readRanks(flags, o));

@@ -70,6 +70,8 @@ struct Options {
   execution::BatchLayout layout;
   /// Runs rank 0 alone.
   bool solo = false;
+  bool measuresPlans = false;
+  std::string machinePath;
   moert::Membership membership;
   double timeoutSeconds = 0;
 
@@ -99,8 +101,8 @@ struct Options {
   }
   /// Whether there is anything to check, time, write or record.
   bool needsResult() const {
-    return check || bench || !output.empty() || !recordRouting.empty() ||
-           !recordLoads.empty();
+    return check || bench || measuresPlans || !output.empty() ||
+           !recordRouting.empty() || !recordLoads.empty();
   }
 };
 

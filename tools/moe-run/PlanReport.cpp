@@ -9,21 +9,26 @@ using llvm::formatv;
 namespace json = llvm::json;
 
 static bool usesPeerMemory(const Sharding &sharding) {
-  return sharding.usesPeerMemory &&
-         llvm::is_contained(sharding.dispatchers, Dispatcher::LowLatency);
+  return sharding.peerLimit > 0 ||
+         (sharding.usesPeerMemory &&
+          llvm::is_contained(sharding.dispatchers, Dispatcher::LowLatency));
 }
 
 json::Object moerun::toJson(const Sharding &sharding) {
-  return json::Object{{"ep", sharding.ep},
-                      {"tp", sharding.tp},
-                      {"token_layout", stringifyTokenLayout(sharding.tokens)},
-                      {"dispatcher", sharding.describeDispatchers()},
-                      {"peer_memory", usesPeerMemory(sharding)},
-                      {"chunk_tokens", sharding.chunkTokens}};
+  return json::Object{
+      {"ep", sharding.ep},
+      {"tp", sharding.tp},
+      {"token_layout", stringifyTokenLayout(sharding.tokens)},
+      {"dispatcher", sharding.describeDispatchers()},
+      {"peer_memory", usesPeerMemory(sharding)},
+      {"pipelined_above", sharding.pipelinedAbove
+                              ? json::Value(sharding.pipelinedAbove)
+                              : nullptr},
+      {"chunk_tokens", sharding.chunkTokens}};
 }
 
 json::Object moerun::toJson(const Forecast &forecast) {
-  return json::Object{{"tokens", forecast.tokens},
+  json::Object object{{"tokens", forecast.tokens},
                       {"compute_us", forecast.compute},
                       {"mean_compute_us", forecast.meanCompute},
                       {"modelled_link_us", forecast.link},
@@ -32,6 +37,9 @@ json::Object moerun::toJson(const Forecast &forecast) {
                       {"fixed_bytes", forecast.traffic.fixedBytes},
                       {"rows", forecast.traffic.rows},
                       {"row_bytes", forecast.traffic.rowBytes}};
+  if (forecast.measured)
+    object["measured_us"] = *forecast.measured;
+  return object;
 }
 
 static std::string getVerdict(const ShardingPlan &plan, size_t index) {
@@ -40,8 +48,15 @@ static std::string getVerdict(const ShardingPlan &plan, size_t index) {
     return "rejected: " + candidate.rejection;
   if (index == plan.chosen)
     return "chosen";
-  double ratio =
-      candidate.getScore() / plan.candidates[*plan.chosen].getScore();
+  const Candidate &chosen = plan.candidates[*plan.chosen];
+  if (std::optional<double> best = chosen.getMeasuredScore()) {
+    std::optional<double> own = candidate.getMeasuredScore();
+    return own ? formatv("not chosen: {0:f2} times the measured time",
+                         *own / *best)
+                     .str()
+               : "not chosen: not measured";
+  }
+  double ratio = candidate.getScore() / chosen.getScore();
   if (ratio < 1)
     return "not chosen: it has one dispatcher for batches of all sizes";
   return formatv("not chosen: {0:f2} times the time", ratio);
@@ -87,6 +102,21 @@ std::string moerun::describe(const Sharding &sharding) {
                  sharding.describeDispatchers());
 }
 
+void moerun::printOverlap(llvm::raw_ostream &os, const Sharding &sharding,
+                          llvm::StringRef indent) {
+  if (sharding.peerLimit)
+    os << indent
+       << formatv("Up to {0} token{1}, the ranks add their parts through peer "
+                  "memory.\n",
+                  sharding.peerLimit, sharding.peerLimit == 1 ? "" : "s");
+  else if (sharding.pipelinedAbove)
+    os << indent
+       << formatv("Above {0} token{1}, a chunk runs as two halves, whose "
+                  "exchanges overlap the experts.\n",
+                  sharding.pipelinedAbove,
+                  sharding.pipelinedAbove == 1 ? "" : "s");
+}
+
 void moerun::printDetails(llvm::raw_ostream &os, const ShardingPlan &plan) {
   constexpr double kMebibyte = 1 << 20;
   for (auto [index, candidate] : llvm::enumerate(plan.candidates)) {
@@ -95,6 +125,7 @@ void moerun::printDetails(llvm::raw_ostream &os, const ShardingPlan &plan) {
        << '\n';
     if (candidate.forecasts.empty())
       continue;
+    printOverlap(os, candidate.sharding, "  ");
     os << formatv("  memory: {0:f1} MiB of weights, {1:f1} MiB of workspace\n",
                   candidate.weightBytes / kMebibyte,
                   candidate.workspaceBytes / kMebibyte)

@@ -19,6 +19,10 @@ std::string describe(const mlir::moe::Sharding &sharding);
 /// Every candidate, with its verdict and its forecasts.
 void printDetails(llvm::raw_ostream &os, const mlir::moe::ShardingPlan &plan);
 
+/// A line on the reduction or the pipelining, if the plan has either.
+void printOverlap(llvm::raw_ostream &os, const mlir::moe::Sharding &sharding,
+                  llvm::StringRef indent = "");
+
 } // namespace moerun
 
 #endif // MOE_RUN_PLANREPORT_H

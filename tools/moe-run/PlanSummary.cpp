@@ -31,6 +31,11 @@ static std::vector<Forecast> getColumns(const Candidate &candidate) {
   return some;
 }
 
+/// Measured, if it has been.
+static double getScore(const Candidate &candidate) {
+  return candidate.getMeasuredScore().value_or(candidate.getScore());
+}
+
 static void printTable(raw_ostream &os, Ranking ranking) {
   constexpr size_t kMostRows = 8;
   os << formatv("\n{0,-30}", "Tokens of a rank:");
@@ -40,8 +45,8 @@ static void printTable(raw_ostream &os, Ranking ranking) {
   for (auto [index, own] : llvm::enumerate(ranking.take_front(kMostRows))) {
     os << formatv("{0,2} {1,-27}", index + 1, getName(own->sharding));
     for (const Forecast &forecast : getColumns(*own))
-      os << formatv("{0,9:f1}", forecast.total);
-    double ratio = own->getScore() / ranking[0]->getScore();
+      os << formatv("{0,9:f1}", forecast.measured.value_or(forecast.total));
+    double ratio = getScore(*own) / getScore(*ranking[0]);
     os << formatv("{0,10:f2}{1}\n", ratio,
                   !own->rejection.empty() ? "  does not fit"
                   : index == 0            ? "  chosen"
@@ -62,9 +67,16 @@ static void printReason(raw_ostream &os, Ranking ranking) {
   }
   const Candidate &first = *ranking[0];
   const Candidate &second = *ranking[1];
-  if (second.getScore() <= kTie * first.getScore()) {
-    os << "It ties with " << getName(second.sharding)
-       << ": forecasts within 5% do not tell which is faster.\n";
+  bool isMeasured = first.getMeasuredScore().has_value();
+  if (getScore(second) <= kTie * getScore(first)) {
+    os << "It ties with " << getName(second.sharding) << ": "
+       << (isMeasured ? "times" : "forecasts")
+       << " within 5% do not tell which is faster.\n";
+    return;
+  }
+  if (isMeasured) {
+    os << formatv("The next, {0}, took {1:f2} times as long.\n",
+                  getName(second.sharding), getScore(second) / getScore(first));
     return;
   }
   auto getLead = [&](size_t index) {
@@ -156,14 +168,23 @@ void moerun::printSummary(raw_ostream &os, const ShardingPlan &plan,
   std::vector<const Candidate *> ranking = plan.rank();
   if (ranking.empty())
     return;
-  os << "Plans for the machine " << plan.machine
-     << ", in us for the busiest rank; link and total times are modelled.\n";
+  bool isMeasured = ranking[0]->getMeasuredScore().has_value();
+  if (isMeasured) {
+    llvm::erase_if(ranking, [](auto *own) { return !own->getMeasuredScore(); });
+    os << "The leading plans for the machine " << plan.machine
+       << ", in us as measured on these ranks.\n";
+  } else {
+    os << "Plans for the machine " << plan.machine
+       << ", in us for the busiest rank; link and total times are modelled.\n";
+  }
   printTable(os, ranking);
   if (!plan.chosen)
     return printMemory(os, plan, *plan.findSmallest(), advice);
   os << "Chosen: " << describe(ranking[0]->sharding) << '\n';
+  printOverlap(os, ranking[0]->sharding);
   printReason(os, ranking);
-  printLeaders(os, advice);
+  if (!isMeasured)
+    printLeaders(os, advice);
   printMemory(os, plan, *ranking[0], advice);
   printVllmFlags(os, ranking);
   printSglangFlags(os, ranking[0]->sharding);

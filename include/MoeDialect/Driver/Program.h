@@ -22,6 +22,10 @@ struct ProgramRequest {
   /// their loads.
   std::optional<int64_t> numSlots{};
   ExpectedRouting routing{};
+
+  /// If the machine is empty, makes it the GPU that `options` compile for, or
+  /// for a CPU the default one.
+  void completeMachine(const CompileOptions &options);
 };
 
 /// Does each step once, however many ranks are threads that ask for it.
@@ -31,6 +35,11 @@ public:
 
   Status plan(const ProgramRequest &request);
   const ShardingPlan &getPlan() const { return *plans; }
+  /// Makes the plan's candidate at `index` the chosen one, and forgets what was
+  /// compiled for another.
+  void choose(size_t index);
+  /// Notes what a forward has taken under that candidate.
+  void setMeasured(size_t index, int64_t numTokens, double microseconds);
 
   /// These need a plan, and fail if it has found no sharding. All calls of
   /// `compile` must have the same options, but for the forced schedule.
@@ -47,8 +56,9 @@ private:
   std::vector<int64_t> plannedCounts;
   bool isBatchInvariant = false;
   std::optional<ShardingPlan> plans;
+  /// With its experts in slots; and as one rank's, once that is asked for.
+  OwningOpRef<ModuleOp> placed;
   OwningOpRef<ModuleOp> sharded;
-  bool isSharded = false;
   /// By forced schedule.
   std::map<std::string, Result<CompiledLayer>> compiled;
 };

@@ -34,6 +34,10 @@ Result<Workload> makeWorkload(Runner &runner, int64_t numTokens,
 /// several ranks, which must all make the same calls.
 Result<BenchResult> bench(Runner &runner, const Workload &workload, bool quick);
 
+/// The time of an all-gather of `bytes` from each rank, which all must call it.
+/// The runner must have been prepared.
+Result<double> timeAllGather(Runner &runner, int64_t bytes);
+
 } // namespace mlir::moe::execution
 
 #endif // MOEDIALECT_EXECUTION_BENCH_H

@@ -54,6 +54,8 @@ public:
     return *getManifest().findVariant(ranks.layout.getGroupTokens(numTokens));
   }
 
+  moert::Communicator &getCommunicator() { return *communicator; }
+
   Result<size_t> countUsedWeightBytes() const {
     return weights.countUsedBytes();
   }

@@ -152,6 +152,9 @@ MeshAttr getMesh(Operation *op);
 /// The `moe.max_tokens` of `function`, if it has one.
 std::optional<int64_t> getMaxTokens(Operation *function);
 void setMaxTokens(Operation *function, int64_t maxTokens);
+/// The `moe.pipelined_above` of `function`, where 0 stands for none.
+int64_t getPipelinedAbove(Operation *function);
+void setPipelinedAbove(Operation *function, int64_t numTokens);
 
 } // namespace mlir::moe
 

@@ -25,6 +25,7 @@ def Moe_Dialect : Dialect {
     |---|---|---|
     | `moe.version` | module | Version of this format; 1 when absent |
     | `moe.max_tokens` | function | The largest token count it is called with |
+    | `moe.pipelined_above` | function | A chunk of more tokens runs as two halves, which take turns at a `tile.await` that is yielding |
     | `moe.name` | argument, result | The tensor's name in files; by default the first are `hidden_states` and `output` |
     | `moe.result` | argument | Marks the buffers of a host function that hold results |
     | `moe.mesh` | module | The ranks that it is sharded over |
@@ -40,6 +41,7 @@ def Moe_Dialect : Dialect {
                            "::mlir::math::MathDialect"];
   let discardableAttrs = (ins "::mlir::IntegerAttr":$version,
                               "::mlir::IntegerAttr":$max_tokens,
+                              "::mlir::IntegerAttr":$pipelined_above,
                               "::mlir::IntegerAttr":$workspace_bytes,
                               "::mlir::StringAttr":$dispatcher,
                               "::mlir::StringAttr":$task);

@@ -15,16 +15,35 @@ def Moe_AllReduceOp
   let description = [{
     `result[t, n] = sum over ranks of input[t, n]`
 
+    With `peer_memory`, a forward of at most `up_to` tokens writes each rank's
+    part straight to all ranks, which add the parts in the order of the ranks.
+    With `ordered`, longer ones get the same bits, from an all-to-all and an
+    all-gather. Otherwise NCCL chooses the order.
+
     ```mlir
     func.func @total(%part: tensor<?x64xbf16>) -> tensor<?x64xbf16> {
-      %y = moe.all_reduce %part : tensor<?x64xbf16>
+      %y = moe.all_reduce %part peer_memory up_to 8 : tensor<?x64xbf16>
       return %y : tensor<?x64xbf16>
     }
     ```
   }];
-  let arguments = (ins Moe_Tokens:$input);
+  let arguments = (ins Moe_Tokens:$input,
+      OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$peer_limit,
+      UnitAttr:$ordered);
   let results = (outs Moe_Tokens:$result);
-  let assemblyFormat = "$input attr-dict `:` type($input)";
+  let assemblyFormat = [{
+    $input (`peer_memory` `up_to` $peer_limit^)? (`ordered` $ordered^)?
+    attr-dict `:` type($input)
+  }];
+  let extraClassDeclaration = [{
+    bool usesPeerMemoryFor(int64_t numTokens) {
+      return numTokens <= static_cast<int64_t>(getPeerLimit().value_or(0));
+    }
+    /// Whether our own kernels add the parts of so many tokens.
+    bool addsInOrder(int64_t numTokens) {
+      return getOrdered() || usesPeerMemoryFor(numTokens);
+    }
+  }];
 }
 
 def Moe_OnceOp : Moe_Op<"once", [Pure]> {

@@ -76,8 +76,14 @@ def Tile_ReturnRowsOp : Tile_CollectiveOp<"return_rows",
 
 def Tile_AwaitOp : Tile_HostOp<"await"> {
   let summary = "Let later kernels wait for a collective";
-  let arguments = (ins Tile_PendingType:$pending);
-  let assemblyFormat = "$pending attr-dict";
+  let description = [{
+    A chunk of more than its function's `moe.pipelined_above` tokens runs as two
+    halves, each with a workspace of its own. At an await that is `yielding`, the
+    other half first runs up to its next one. So one half's collective runs
+    beside the other's kernels.
+  }];
+  let arguments = (ins Tile_PendingType:$pending, UnitAttr:$yielding);
+  let assemblyFormat = "$pending (`yielding` $yielding^)? attr-dict";
 }
 
 def Tile_ReadCountsOp : Tile_HostOp<"read_counts"> {

@@ -62,7 +62,9 @@ def MoeShard : Pass<"moe-shard", "::mlir::ModuleOp"> {
       `moe.reply`, and other work after the send, where it overlaps it.
 
     The function's `moe.max_tokens` becomes at most `chunk-tokens`. The runtime
-    cuts a longer batch into chunks.
+    cuts a longer batch into chunks. With `moe.pipelined_above`, a chunk of more
+    tokens than that runs as two halves, and the exchange of one overlaps the
+    experts of the other.
   }];
   let options = [
     Option<"ranks", "ranks", "int64_t", "1", "Ranks to shard over">,
@@ -77,7 +79,7 @@ def MoeShard : Pass<"moe-shard", "::mlir::ModuleOp"> {
     Option<"capturable", "capturable", "bool", "false",
            "Use only dispatchers that a CUDA graph can capture">,
     Option<"batchInvariant", "batch-invariant", "bool", "false",
-           "Use only dispatchers that add the ranks' parts in one order">,
+           "Add the ranks' parts in one order, whatever the batch">,
     Option<"peerMemory", "peer-memory", "bool", "true",
            "Let ranks on one node write to each other's memory">,
     Option<"foldShared", "fold-shared", "bool", "true",
@@ -93,7 +95,9 @@ def MoeShard : Pass<"moe-shard", "::mlir::ModuleOp"> {
     Option<"chunkTokens", "chunk-tokens", "int64_t", "0",
            "The most tokens of a rank in one chunk">,
     ListOption<"tokenCounts", "token-counts", "int64_t",
-               "A rank's token counts that the plan should be best for">
+               "A rank's token counts that the plan should be best for">,
+    Option<"pipelining", "pipelining", "std::string", "\"auto\"",
+           "Whether chunks run as two halves: auto, always or never">
   ];
   let dependentDialects = ["::mlir::moe::GemmDialect",
                            "::mlir::tile::TileDialect"];

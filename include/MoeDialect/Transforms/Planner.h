@@ -17,6 +17,11 @@ struct Sharding {
   SmallVector<Dispatcher> dispatchers{};
   SmallVector<int64_t> limits{};
   bool usesPeerMemory = false;
+  /// As on `moe.all_reduce`; a limit of 0 is none.
+  int64_t peerLimit = 0;
+  bool isOrdered = false;
+  /// As `moe.pipelined_above`; 0 if no chunk is.
+  int64_t pipelinedAbove = 0;
   /// Whether the result is whole, and not each rank's part of a sum.
   bool reduces = true;
   /// Whether a shared expert may run among the routed ones.
@@ -52,6 +57,8 @@ struct Forecast {
   double link = 0;
   /// Less than the sum, where the two overlap.
   double total = 0;
+  /// Of a whole forward on the ranks at hand, if it has been timed.
+  std::optional<double> measured{};
   Traffic traffic;
 };
 
@@ -64,8 +71,10 @@ struct Candidate {
   int64_t workspaceBytes = 0;
   std::vector<Forecast> forecasts{};
 
-  /// The geometric mean of the forecasts' totals.
+  /// The geometric mean of the forecasts' totals, and that of their measured
+  /// times if all have one.
   double getScore() const;
+  std::optional<double> getMeasuredScore() const;
   /// What a rank needs for so many layers.
   double getBytes(int64_t numLayers) const {
     return static_cast<double>(weightBytes) * static_cast<double>(numLayers) +
@@ -83,8 +92,8 @@ struct ShardingPlan {
   /// Absent if all are rejected.
   std::optional<size_t> chosen{};
 
-  /// The candidates that compete, from the fastest on. Those that only lack
-  /// memory come last.
+  /// The candidates that compete, from the fastest on. Those that were measured
+  /// come first, and those that only lack memory last.
   std::vector<const Candidate *> rank() const;
   /// The one that needs the least memory; null if none can be built.
   const Candidate *findSmallest() const;
@@ -110,6 +119,19 @@ moert::Result<TokenLayout> checkShardOptions(const MoeShardOptions &options);
 moert::Result<ShardingPlan> planSharding(ModuleOp layer,
                                          const MoeShardOptions &options,
                                          const ExpectedRouting &routing = {});
+
+struct GatherTime {
+  double bytesOfRank;
+  double microseconds;
+};
+
+/// The text of a machine file for `machine`, with the links that explain these
+/// times of all-gathers over `numRanks` ranks.
+moert::Result<std::string> describeMeasuredMachine(const std::string &machine,
+                                                   int64_t numRanks,
+                                                   int64_t ranksPerNode,
+                                                   GatherTime small,
+                                                   GatherTime large);
 
 /// Rewrites a layer of logical ops as one rank's.
 moert::Status applySharding(ModuleOp layer, const Sharding &sharding);

@@ -16,7 +16,7 @@ public:
   /// Whether `op` writes the buffers among its operands.
   static bool isWrite(Operation *op) {
     return isa<tile::StoreOp, tile::IncrementOp, tile::DiscardOp,
-               tile::ForEachOp>(op);
+               tile::SignalOp, tile::ForEachOp>(op);
   }
 
   void add(Operation *root);

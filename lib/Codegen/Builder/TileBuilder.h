@@ -48,7 +48,9 @@ public:
     return Op::create(*this, getType<tile::PendingType>(), sources, targets,
                       rows);
   }
-  void await(Value pending) { tile::AwaitOp::create(*this, pending); }
+  void await(Value pending, bool yields = false) {
+    tile::AwaitOp::create(*this, pending, yields);
+  }
 };
 
 } // namespace mlir::moe

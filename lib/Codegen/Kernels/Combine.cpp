@@ -68,14 +68,20 @@ static void discardRows(HostFunction &host, FusedCombineOp op, Value buffer,
   tile::DiscardOp::create(b, buffer, rows, column, runs * run.length);
 }
 
-void moe::emitKernels(HostFunction &host, FusedCombineOp op) {
-  if (op.isPartOfReply())
-    return;
+void moe::emitCombineKernel(HostFunction &host, FusedCombineOp op,
+                            function_ref<void(Val, const Run &)> store) {
   emitRunKernel(host, "combine", op, [&](const Run &run) {
-    Val value = emitCombination(host, op, run);
-    host.builder().store(value, host.bufferOf(op), {run.row, run.column});
+    store(emitCombination(host, op, run), run);
     for (auto [gemm, rows] : listSpentRows(op))
       if (gemm.getScheduleAttr().getTiling().discard)
         discardRows(host, op, host.bufferOf(rows), run);
+  });
+}
+
+void moe::emitKernels(HostFunction &host, FusedCombineOp op) {
+  if (op.isPartOfReply() || isPartOfReduction(host, op))
+    return;
+  emitCombineKernel(host, op, [&](Val values, const Run &run) {
+    host.builder().store(values, host.bufferOf(op), {run.row, run.column});
   });
 }

@@ -46,8 +46,10 @@ private:
                       function_ref<void(unsigned, Value)> body);
   Val findDestinations(Val token, Val exists);
   void storeCompacted(Val values, Val keep, Value buffer, Val token);
-  Value onRank(Value buffer, Val rank);
-  void signal();
+  /// Whether the other half of a chunk should run while rows travel.
+  bool yields() {
+    return host.mayBeHalf() && getDispatcher() != Dispatcher::LowLatency;
+  }
   void expect(Value pending);
 
   Plan sendToAll();
@@ -128,18 +130,15 @@ void Exchange::storeCompacted(Val values, Val keep, Value buffer, Val token) {
           (column >= b.reduce(Kind::ADD, ones)) & (column < width));
 }
 
-Value Exchange::onRank(Value buffer, Val rank) {
-  return tile::PeerOp::create(b, buffer, rank, host.symmetricHeader());
-}
-
-void Exchange::signal() {
+void moe::emitSignal(HostFunction &host) {
+  TileBuilder &b = host.builder();
   b.kernel("signal", b.fixed(1), 1, [&](Val) {
     tile::SignalOp::create(b, host.symmetricHeader(), host.position(Axis::All),
-                           numRanks);
+                           host.mesh().getNumRanks());
   });
 }
 
-static void emitWait(HostFunction &host) {
+void moe::emitWait(HostFunction &host) {
   TileBuilder &b = host.builder();
   b.kernel("wait", b.fixed(1), 1, [&](Val) {
     tile::WaitOp::create(b, host.symmetricHeader(), host.mesh().getNumRanks());
@@ -147,7 +146,9 @@ static void emitWait(HostFunction &host) {
 }
 
 void Exchange::expect(Value pending) {
-  host.expect(op->getResults(), [&b = b, pending] { b.await(pending); });
+  host.expect(op->getResults(), [&b = b, pending, yields = yields()] {
+    b.await(pending, yields);
+  });
 }
 
 //===----------------------------------------------------------------------===//
@@ -217,7 +218,7 @@ Plan Exchange::sendToPlaces() {
   forEachRun(group, [&](const Run &run) {
     auto put = [&](Val values, unsigned index, Val rank) {
       Val block = isDirect ? host.position(Axis::All) : rank;
-      b.store(values, isDirect ? onRank(boxes[index], rank) : boxes[index],
+      b.store(values, isDirect ? host.onRank(boxes[index], rank) : boxes[index],
               {block * group.emit() + run.row, run.column});
     };
     Val exists = run.row < tokens.emit();
@@ -256,7 +257,7 @@ Plan Exchange::sendToPlaces() {
     expect(b.start<tile::AllToAllOp>(boxes, getInboxes(), group.emit()));
     return trip;
   }
-  signal();
+  emitSignal(host);
   host.expect(op->getResults(), [&host = host] { emitWait(host); });
   return trip;
 }
@@ -295,13 +296,13 @@ void Exchange::replyFromPlaces(ReplyOp reply) {
       if (!isDirect)
         return b.store(values, host.bufferOf(sum), {run.row, run.column});
       Val row = run.row + (host.position(Axis::All) - owner) * group.emit();
-      b.store(values, onRank(inbox, owner), {row, run.column});
+      b.store(values, host.onRank(inbox, owner), {row, run.column});
     });
   });
   if (!isDirect)
     return b.await(
         b.start<tile::AllToAllOp>(host.bufferOf(sum), inbox, group.emit()));
-  signal();
+  emitSignal(host);
   emitWait(host);
 }
 
@@ -317,7 +318,8 @@ void Exchange::reply(ReplyOp reply) {
   b.await(getDispatcher() == Dispatcher::AllGather
               ? b.start<tile::ReduceScatterOp>(outbox, inbox, group.emit())
               : b.start<tile::ReturnRowsOp>(outbox, inbox,
-                                            host.numTokensOf(sum).emit()));
+                                            host.numTokensOf(sum).emit()),
+          yields());
 }
 
 void moe::emitKernels(HostFunction &host, SendOp op) {

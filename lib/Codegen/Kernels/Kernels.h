@@ -75,6 +75,9 @@ public:
            mesh().getTokens() == TokenLayout::Replicated;
   }
 
+  /// Whether this may run as one half of a chunk, beside the other.
+  bool mayBeHalf() const { return getPipelinedAbove(source) > 0; }
+
   /// Emits this rank's position on an axis.
   Val position(Axis axis);
 
@@ -98,6 +101,10 @@ public:
   /// A new part of the symmetric memory, and that memory's header.
   Value addSymmetricBuffer(ArrayRef<int64_t> shape, Type element);
   Value symmetricHeader();
+  /// In a kernel, another rank's copy of such a part.
+  Value onRank(Value buffer, Val rank) {
+    return tile::PeerOp::create(b, buffer, rank, symmetricHeader());
+  }
 
   /// Puts `wait` off until an op needs one of `values`, so that other ops run
   /// while those are on their way.
@@ -141,6 +148,21 @@ void emitRunKernel(HostFunction &host, StringRef label, Type type,
 
 /// Computes a run of the result of `op`.
 Val emitCombination(HostFunction &host, FusedCombineOp op, const Run &run);
+
+/// Emits the kernel of `op`, in which `store` puts each run where it belongs.
+void emitCombineKernel(HostFunction &host, FusedCombineOp op,
+                       function_ref<void(Val, const Run &)> store);
+/// Whether the `moe.all_reduce` of its result emits that kernel.
+bool isPartOfReduction(HostFunction &host, FusedCombineOp op);
+
+/// Fills `result` with all ranks' shares of its tokens, of which this one's is
+/// in the buffer `own`.
+void emitJoin(HostFunction &host, Value own, const Extent &share, Value result);
+
+/// Tells all ranks that this one's writes to them are done, and waits until
+/// they have told it the same.
+void emitSignal(HostFunction &host);
+void emitWait(HostFunction &host);
 
 /// The group in `plan` of the run's row.
 Val getGroup(HostFunction &host, Value plan, const Run &run);

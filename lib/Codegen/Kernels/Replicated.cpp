@@ -1,16 +1,9 @@
-//===- Replicated.cpp - Collectives on replicated tokens ------------------===//
+//===- Replicated.cpp - Shares of replicated tokens -----------------------===//
 
 #include "Codegen/Kernels/Kernels.h"
 
 using namespace mlir;
 using namespace mlir::moe;
-
-void moe::emitKernels(HostFunction &host, AllReduceOp op) {
-  TileBuilder &b = host.builder();
-  b.await(b.start<tile::AllReduceOp>(host.bufferOf(op.getInput()),
-                                     host.bufferOf(op),
-                                     host.numTokensOf(op).emit()));
-}
 
 void moe::emitKernels(HostFunction &host, SplitOp op) {
   TileBuilder &b = host.builder();
@@ -24,16 +17,20 @@ void moe::emitKernels(HostFunction &host, SplitOp op) {
 
 /// All shares before the last token are full, so the gathered rows are the
 /// tokens, and then padding for which the result has no room.
-void moe::emitKernels(HostFunction &host, JoinOp op) {
+void moe::emitJoin(HostFunction &host, Value own, const Extent &share,
+                   Value result) {
   TileBuilder &b = host.builder();
-  Extent share = host.groupTokensOf(op.getInput());
-  Value all =
-      b.buffer({share.max * host.mesh().getNumRanks(), getWidth(op.getType())},
-               getElementType(op.getType()));
-  b.await(b.start<tile::AllGatherOp>(host.bufferOf(op.getInput()), all,
-                                     share.emit()));
-  emitRunKernel(host, "join", op, [&](const Run &run) {
-    b.store(b.load(all, {run.row, run.column}, run.length), host.bufferOf(op),
-            {run.row, run.column});
+  Type type = result.getType();
+  Value all = b.buffer({share.max * host.mesh().getNumRanks(), getWidth(type)},
+                       getElementType(type));
+  b.await(b.start<tile::AllGatherOp>(own, all, share.emit()));
+  emitRunKernel(host, "join", result, [&](const Run &run) {
+    b.store(b.load(all, {run.row, run.column}, run.length),
+            host.bufferOf(result), {run.row, run.column});
   });
+}
+
+void moe::emitKernels(HostFunction &host, JoinOp op) {
+  emitJoin(host, host.bufferOf(op.getInput()),
+           host.groupTokensOf(op.getInput()), op);
 }

@@ -88,7 +88,8 @@ LogicalResult MoeDialect::verifyOperationAttribute(Operation *op,
   }
   bool isVersion = name == VersionAttrHelper::getNameStr();
   bool isSize = name == WorkspaceBytesAttrHelper::getNameStr();
-  if (!isVersion && !isSize && name != MaxTokensAttrHelper::getNameStr())
+  if (!isVersion && !isSize && name != MaxTokensAttrHelper::getNameStr() &&
+      name != PipelinedAboveAttrHelper::getNameStr())
     return op->emitError("unknown attribute ") << name;
 
   auto value = dyn_cast<IntegerAttr>(attribute.getValue());
@@ -133,6 +134,21 @@ void moe::setMaxTokens(Operation *function, int64_t maxTokens) {
   MLIRContext *context = function->getContext();
   MoeDialect::MaxTokensAttrHelper(context).setAttr(
       function, Builder(context).getI64IntegerAttr(maxTokens));
+}
+
+int64_t moe::getPipelinedAbove(Operation *function) {
+  IntegerAttr value =
+      MoeDialect::PipelinedAboveAttrHelper(function->getContext())
+          .getAttr(function);
+  return value ? value.getInt() : 0;
+}
+
+void moe::setPipelinedAbove(Operation *function, int64_t numTokens) {
+  MoeDialect::PipelinedAboveAttrHelper helper(function->getContext());
+  if (numTokens > 0)
+    helper.setAttr(function, Builder(function).getI64IntegerAttr(numTokens));
+  else
+    function->removeDiscardableAttr(helper.getName());
 }
 
 //===----------------------------------------------------------------------===//

@@ -129,10 +129,10 @@ moe_status moe_module_get_output(const moe_module *module, int32_t index,
 }
 
 moe_requirements ModuleData::getRequirements(int64_t tokens) const {
-  moe_requirements result{sizeof(result), 0, 1};
+  moe_requirements result{
+      sizeof(result), static_cast<size_t>(manifest.getWorkspaceBytes(tokens)),
+      1};
   for (const Manifest::Variant &variant : manifest.variants) {
-    result.workspace_bytes =
-        std::max<size_t>(result.workspace_bytes, variant.workspaceBytes);
     result.capturable &= variant.isCapturable;
     if (tokens <= variant.maxTokens)
       break;

@@ -9,6 +9,7 @@
 #include "Runtime/Cuda/SharedGpu.h"
 #include "Runtime/GroupCommunicator.h"
 
+#include <array>
 #include <unistd.h>
 
 using namespace moert;
@@ -27,7 +28,7 @@ public:
   Status beginChunk(int64_t groupTokens) override;
   Status endForward() override;
   Status start(const Collective &collective) override;
-  Status await() override { return order(getLane(), main.handle); }
+  Status await(int half) override;
 
 private:
   Status check(int result, const char *doing);
@@ -41,8 +42,10 @@ private:
   bool ordersForwards() const {
     return hasSymmetricMemory && !driver.isCapturing(main.handle);
   }
-  /// Makes later work on `second` follow the work on `first` so far.
-  Status order(Handle first, Handle second);
+  /// Marks the work on `stream` so far, and makes later work follow a mark.
+  /// With one stream, neither is needed.
+  Status mark(Handle event, Handle stream);
+  Status follow(Handle stream, Handle event);
   Status create();
   Status enqueue(const Collective &collective, const Transfer &transfer);
 
@@ -56,7 +59,8 @@ private:
   const Driver &driver;
   const Nccl &nccl;
   Handle side = nullptr;
-  Handle event = nullptr;
+  Handle lastKernel = nullptr;
+  std::array<Handle, kNumHalves> lastCollectives{};
   Handle lastForward = nullptr;
   Handle communicator = nullptr;
   bool ownsCommunicator = false;
@@ -97,7 +101,8 @@ Status NcclCommunicator::create() {
 
 Status NcclCommunicator::open(Handle given) {
   MOE_TRY(driver.check(driver.createStream(&side, kNonBlocking), "connecting"));
-  for (Handle *made : {&event, &lastForward})
+  for (Handle *made : {&lastKernel, &lastCollectives.front(),
+                       &lastCollectives.back(), &lastForward})
     MOE_TRY(
         driver.check(driver.createEvent(made, kWithoutTiming), "connecting"));
   communicator = given;
@@ -119,7 +124,8 @@ NcclCommunicator::~NcclCommunicator() {
     return;
   if (ownsCommunicator)
     nccl.destroy(communicator);
-  for (Handle made : {event, lastForward})
+  for (Handle made : {lastKernel, lastCollectives.front(),
+                      lastCollectives.back(), lastForward})
     if (made)
       driver.destroyEvent(made);
   if (side)
@@ -143,11 +149,14 @@ Status NcclCommunicator::endForward() {
       "ordering forwards");
 }
 
-Status NcclCommunicator::order(Handle first, Handle second) {
-  if (first == second)
-    return {};
-  MOE_TRY(driver.check(driver.recordEvent(event, first), "ordering streams"));
-  return driver.check(driver.orderAfter(second, event, 0), "ordering streams");
+Status NcclCommunicator::mark(Handle event, Handle stream) {
+  return driver.check(main.isForeign ? 0 : driver.recordEvent(event, stream),
+                      "ordering streams");
+}
+
+Status NcclCommunicator::follow(Handle stream, Handle event) {
+  return driver.check(main.isForeign ? 0 : driver.orderAfter(stream, event, 0),
+                      "ordering streams");
 }
 
 Status NcclCommunicator::enqueue(const Collective &collective,
@@ -193,13 +202,20 @@ Status NcclCommunicator::start(const Collective &collective) {
   group.advance();
   // The caller may have left a call of its own in progress.
   MOE_TRY(finish(0, "starting a collective"));
-  MOE_TRY(order(main.handle, getLane()));
+  MOE_TRY(mark(lastKernel, main.handle));
+  MOE_TRY(follow(getLane(), lastKernel));
   MOE_TRY(check(nccl.groupStart(), "starting a collective"));
   Status status;
   for (int32_t i = 0; i < collective.numTransfers && status.ok(); ++i)
     status = enqueue(collective, collective.transfers[i]);
   Status ended = finish(nccl.groupEnd(), "starting a collective");
-  return status.ok() ? ended : status;
+  MOE_TRY(status);
+  MOE_TRY(ended);
+  return mark(lastCollectives[collective.half], getLane());
+}
+
+Status NcclCommunicator::await(int half) {
+  return follow(main.handle, lastCollectives[half]);
 }
 
 Result<Buffer> NcclCommunicator::reach(const std::string &published) {

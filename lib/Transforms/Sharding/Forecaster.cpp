@@ -91,7 +91,16 @@ double Forecaster::timeKernels(Operation *op, int64_t numTokens) {
         bytes *= (1 + copies) / (1 + getMesh(op).getNumRanks());
         launches += dispatcher == Dispatcher::AllToAll ? kSortLaunches : 0;
       })
-      .Case<ReplyOp, AllReduceOp, BroadcastOp, SpreadOp>(
+      .Case([&](AllReduceOp reduction) {
+        // A wait or a join, and the sum of the parts.
+        bool isOwn = reduction.addsInOrder(numTokens);
+        launches = isOwn ? 2 : 0;
+        bytes *= reduction.usesPeerMemoryFor(numTokens)
+                     ? real(getMesh(op).getNumRanks() + 1) / 2
+                 : isOwn ? 1.5
+                         : 0;
+      })
+      .Case<ReplyOp, BroadcastOp, SpreadOp>(
           [&](auto) { launches = bytes = 0; });
   return launches * kLaunchMicroseconds +
          bytes / (machine.memoryGbps * kMemoryShare * 1e3);
@@ -137,18 +146,26 @@ std::optional<double> Forecaster::timeBusiest(Operation *op,
   return estimateMicroseconds(gemm, numTokens, target, speed, choices);
 }
 
-void Forecaster::addChunks(func::FuncOp layer, int64_t numTokens,
-                           int64_t numChunks, Forecast &sum) {
+double Forecaster::timeReduction(AllReduceOp op, int64_t numTokens) {
+  return timeKernels(op, numTokens) +
+         estimateCollective(op, numTokens, machine).microseconds;
+}
+
+Forecaster::Stages Forecaster::addRuns(func::FuncOp layer, int64_t numTokens,
+                                       int64_t numChunks, Forecast &sum) {
+  Stages stages;
   // The link time that the kernels since the send may still hide.
   double open = 0;
   for (Operation &op : layer.front().without_terminator()) {
     int64_t own = getMaxTokensOf(op.getOperand(0), numTokens);
-    if (getDomain(op.getOperand(0)) == Domain::Received)
-      open = 0;
+    bool isReceived = getDomain(op.getOperand(0)) == Domain::Received;
+    if (isReceived)
+      stages.out += std::exchange(open, 0);
     double mean = timeKernels(&op, numTokens);
     double compute = timeBusiest(&op, numTokens).value_or(mean);
     double hidden = std::min(open, compute);
     open -= hidden;
+    stages.experts += isReceived ? compute : 0;
 
     LinkCost link;
     if (auto send = dyn_cast<SendOp>(op))
@@ -156,6 +173,7 @@ void Forecaster::addChunks(func::FuncOp layer, int64_t numTokens,
     else if (isa<AllReduceOp, JoinOp>(op))
       link = estimateCollective(&op, own, machine);
     open += link.overlappable;
+    stages.back += link.back;
 
     sum.compute += numChunks * compute;
     sum.meanCompute += numChunks * mean;
@@ -169,6 +187,24 @@ void Forecaster::addChunks(func::FuncOp layer, int64_t numTokens,
       sum.traffic.rows += numChunks * link.traffic.rows *
                           link.traffic.rowBytes / sum.traffic.rowBytes;
   }
+  return stages;
+}
+
+/// The second half goes out beside the first one's experts, and the first comes
+/// back beside the second one's.
+void Forecaster::addChunks(func::FuncOp layer, int64_t numTokens,
+                           int64_t numChunks, Forecast &sum) {
+  /// NCCL takes multiprocessors from the kernels beside it.
+  constexpr double kHiddenShare = 0.8;
+  if (int64_t most = getPipelinedAbove(layer); most == 0 || numTokens <= most) {
+    addRuns(layer, numTokens, numChunks, sum);
+    return;
+  }
+  Stages first = addRuns(layer, numTokens - numTokens / 2, numChunks, sum);
+  Stages second = addRuns(layer, numTokens / 2, numChunks, sum);
+  sum.total -= real(numChunks) * kHiddenShare *
+               (std::min(second.out, first.experts) +
+                std::min(first.back, second.experts));
 }
 
 Forecast Forecaster::forecast(func::FuncOp layer, int64_t numTokens) {
@@ -182,30 +218,15 @@ Forecast Forecaster::forecast(func::FuncOp layer, int64_t numTokens) {
   return sum;
 }
 
-int64_t Forecaster::measureWorkspace(ModuleOp layer) {
+int64_t Forecaster::measureVariant(ModuleOp layer, int64_t bound) {
   OwningOpRef<ModuleOp> copy = layer.clone();
   copy.get()->setAttr(kTargetAttrName, target);
   func::FuncOp function = getFunction(*copy);
-  int64_t chunk = getMaxTokens(function).value_or(1);
+  setMaxTokens(function, bound);
   for (FusedGemmOp op : function.getOps<FusedGemmOp>())
-    schedule(op, chunk);
-  // The symmetric memory of a dispatcher for small batches stays when a large
-  // one runs.
-  int64_t symmetricBytes = 0;
-  for (SendOp send : function.getOps<SendOp>()) {
-    int64_t most = getMaxTokensOf(send.getIds(), chunk);
-    for (int64_t tokens = 1; tokens < 2 * most; tokens *= 2) {
-      if (!send.getPeerMemory() ||
-          send.getDispatcherFor(tokens) != Dispatcher::LowLatency)
-        continue;
-      Traffic all =
-          estimateExchange(send, Dispatcher::AllGather, 1, machine).traffic;
-      int64_t ranks = getMesh(send).getNumRanks();
-      symmetricBytes = static_cast<int64_t>(all.fixedBytes) / (ranks - 1) *
-                       ranks * std::min(tokens, most);
-    }
-    send.select(send.getDispatcherFor(most));
-  }
+    schedule(op, bound);
+  for (SendOp send : function.getOps<SendOp>())
+    send.select(send.getDispatcherFor(getMaxTokensOf(send.getIds(), bound)));
 
   PassManager passes(layer.getContext());
   passes.enableVerifier(false);
@@ -214,10 +235,42 @@ int64_t Forecaster::measureWorkspace(ModuleOp layer) {
   passes.addPass(createMoePlanWorkspace());
   if (failed(passes.run(*copy)))
     return 0;
-  return symmetricBytes +
-         MoeDialect::WorkspaceBytesAttrHelper(layer.getContext())
-             .getAttr(getFunction(*copy))
-             .getInt();
+  return MoeDialect::WorkspaceBytesAttrHelper(layer.getContext())
+      .getAttr(getFunction(*copy))
+      .getInt();
+}
+
+/// That for small batches stays when a large one runs.
+static int64_t countSymmetricBytes(func::FuncOp function, int64_t chunk,
+                                   const Machine &machine) {
+  int64_t ranks = getMesh(function).getNumRanks();
+  int64_t bytes = 0;
+  for (SendOp send : function.getOps<SendOp>()) {
+    int64_t most = getMaxTokensOf(send.getIds(), chunk);
+    int64_t places = 0;
+    for (int64_t tokens = 1; tokens < 2 * most; tokens *= 2)
+      if (send.getPeerMemory() &&
+          send.getDispatcherFor(tokens) == Dispatcher::LowLatency)
+        places = ranks * std::min(tokens, most);
+    Traffic all =
+        estimateExchange(send, Dispatcher::AllGather, 1, machine).traffic;
+    bytes += static_cast<int64_t>(all.fixedBytes) / (ranks - 1) * places;
+  }
+  for (AllReduceOp op : function.getOps<AllReduceOp>())
+    bytes +=
+        2 * ranks * getRowBytes(op) *
+        std::min(chunk, static_cast<int64_t>(op.getPeerLimit().value_or(0)));
+  return bytes;
+}
+
+int64_t Forecaster::measureWorkspace(ModuleOp layer) {
+  func::FuncOp function = getFunction(layer);
+  int64_t chunk = getMaxTokens(function).value_or(1);
+  int64_t most = getPipelinedAbove(function);
+  auto half = static_cast<int64_t>(llvm::PowerOf2Ceil(chunk - chunk / 2));
+  int64_t bytes = most > 0 && chunk > most ? 2 * measureVariant(layer, half)
+                                           : measureVariant(layer, chunk);
+  return bytes + countSymmetricBytes(function, chunk, machine);
 }
 
 int64_t moe::getWeightBytes(ModuleOp layer) {

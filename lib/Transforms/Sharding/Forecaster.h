@@ -25,13 +25,27 @@ public:
   /// lowered.
   int64_t measureWorkspace(ModuleOp layer);
 
+  /// Its kernels and its transfers.
+  double timeReduction(AllReduceOp op, int64_t numTokens);
+
 private:
+  /// The times in one run of a variant that the other half's can overlap.
+  struct Stages {
+    double out = 0;
+    double experts = 0;
+    double back = 0;
+  };
+
   void schedule(FusedGemmOp op, int64_t numTokens);
   double timeKernels(Operation *op, int64_t numTokens);
   /// Absent where all ranks are alike, and as the cost model expects them.
   std::optional<double> timeBusiest(Operation *op, int64_t numTokens);
+  Stages addRuns(func::FuncOp layer, int64_t numTokens, int64_t numChunks,
+                 Forecast &sum);
   void addChunks(func::FuncOp layer, int64_t numTokens, int64_t numChunks,
                  Forecast &sum);
+  /// Of the variant for `bound` tokens; 0 if it cannot be lowered.
+  int64_t measureVariant(ModuleOp layer, int64_t bound);
 
   const Machine &machine;
   const ExpectedRouting &routing;

@@ -102,39 +102,67 @@ LinkCost moe::estimateExchange(SendOp send, Dispatcher dispatcher,
   double rows = places / links.ranks * estimateDestinations(send);
 
   LinkCost cost;
-  double backTime = 0;
   if (dispatcher == Dispatcher::AllGather) {
     cost.traffic.fixedBytes = places * (out + back);
     cost.overlappable = links.timeRing(places * out);
-    backTime = links.timeRing(places * back);
+    cost.back = links.timeRing(places * back);
   } else if (dispatcher == Dispatcher::AllToAll) {
     cost.traffic = {(links.ranks - 1) * sizeof(int32_t), rows, out + back};
     cost.microseconds = links.timePairwise(0) + kReadBackMicroseconds;
     cost.overlappable = links.timePairwise(rows * out);
-    backTime = links.timePairwise(rows * back);
+    cost.back = links.timePairwise(rows * back);
   } else if (send.getPeerMemory()) {
     cost.traffic = {places * ids, rows, out - ids + back};
     // The kernel that writes the tokens takes as long as their transfer.
     cost.microseconds =
         links.timePairwise(rows * (out - ids) + places * ids, 0);
     cost.overlappable = links.timePairwise(0, kSignalShare);
-    backTime = links.timePairwise(rows * back, kSignalShare);
+    cost.back = links.timePairwise(rows * back, kSignalShare);
   } else {
     cost.traffic.fixedBytes = places * (out + back);
     cost.overlappable = links.timePairwise(places * out);
-    backTime = links.timePairwise(places * back);
+    cost.back = links.timePairwise(places * back);
   }
-  cost.microseconds += cost.overlappable + backTime;
+  cost.microseconds += cost.overlappable + cost.back;
   return cost;
 }
 
 LinkCost moe::estimateCollective(Operation *op, int64_t numTokens,
                                  const Machine &machine) {
   Links links{machine, static_cast<double>(getMesh(op).getNumRanks())};
-  LinkCost cost;
-  double bytes = (links.ranks - 1) * numTokens * getRowBytes(op->getOperand(0));
-  cost.traffic.fixedBytes =
-      isa<AllReduceOp>(op) ? std::floor(2 * bytes / links.ranks) : bytes;
-  cost.microseconds = links.timeRing(cost.traffic.fixedBytes);
-  return cost;
+  auto reduction = dyn_cast<AllReduceOp>(op);
+  double toOthers = (links.ranks - 1) * getRowBytes(op->getOperand(0));
+  double bytes = toOthers * numTokens;
+  if (!reduction)
+    return {{bytes}, links.timeRing(bytes)};
+  if (reduction.usesPeerMemoryFor(numTokens))
+    return {{bytes}, links.timePairwise(bytes, kSignalShare)};
+  if (reduction.getOrdered()) {
+    bytes = toOthers * std::ceil(numTokens / links.ranks);
+    return {{2 * bytes}, links.timePairwise(bytes) + links.timeRing(bytes)};
+  }
+  bytes = std::floor(2 * bytes / links.ranks);
+  return {{bytes}, links.timeRing(bytes)};
+}
+
+/// The inverse of `timeRing`. Noise may not make a figure negative.
+Machine moe::fitLinks(Machine machine, int64_t numRanks, GatherTime small,
+                      GatherTime large) {
+  constexpr double kLeastMicroseconds = 0.1;
+  Links links{machine, static_cast<double>(numRanks)};
+  double gbps =
+      (links.ranks - 1) * (large.bytesOfRank - small.bytesOfRank) / 1e3 /
+      std::max(large.microseconds - small.microseconds, kLeastMicroseconds);
+  double latency =
+      small.microseconds - (links.ranks - 1) * small.bytesOfRank / 1e3 / gbps;
+  if (links.nodes == 1) {
+    machine.linkGbps = gbps / kRingShare;
+    machine.linkLatencyUs = std::max(latency, kLeastMicroseconds);
+    return machine;
+  }
+  machine.networkGbps = gbps / kNetworkShare / links.local;
+  machine.networkLatencyUs =
+      std::max(latency - machine.linkLatencyUs, kLeastMicroseconds) /
+      std::log2(links.nodes);
+  return machine;
 }

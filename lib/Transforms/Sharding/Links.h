@@ -13,6 +13,8 @@ struct LinkCost {
   double microseconds = 0;
   /// The part of that time which other kernels can overlap.
   double overlappable = 0;
+  /// The part for the replies, which only another half's kernels can.
+  double back = 0;
 };
 
 /// The ranks that a token goes to under uniform routing, its own among them.
@@ -25,6 +27,11 @@ LinkCost estimateExchange(SendOp send, Dispatcher dispatcher, int64_t numTokens,
 /// Any other collective op, for `numTokens` tokens of its operand.
 LinkCost estimateCollective(Operation *op, int64_t numTokens,
                             const Machine &machine);
+
+/// `machine`, with the links that explain these times over `numRanks` ranks:
+/// those within a node, or the network if there are several nodes.
+Machine fitLinks(Machine machine, int64_t numRanks, GatherTime small,
+                 GatherTime large);
 
 } // namespace mlir::moe
 

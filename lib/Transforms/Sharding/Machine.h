@@ -12,15 +12,13 @@ namespace mlir::moe {
 
 /// Nodes of GPUs. Rates are peaks for one GPU, in one direction.
 struct Machine {
-  /// Eight to a node, each with a 400 Gb/s network card.
-  explicit Machine(const moert::GpuDevice &device)
-      : name(device.name), arch(moert::findGpuArch(device.arch)),
-        memoryGb(device.memoryGb), memoryGbps(device.memoryGbps),
-        tflops(device.tflops),
-        processors(static_cast<double>(device.processors)),
-        linkGbps(device.linkGbps) {}
+  explicit Machine(const moert::GpuDevice &device);
+
+  /// The text of a machine file.
+  std::string toJson() const;
 
   std::string name;
+  std::string device;
   const moert::GpuArch *arch;
   double memoryGb;
   double memoryGbps;
@@ -34,7 +32,7 @@ struct Machine {
 };
 
 /// `name` is that of a device in the table of targets, or the path of a JSON
-/// file, which changes the figures of the default device.
+/// file, which changes the figures of such a device.
 moert::Result<Machine> findMachine(const std::string &name);
 
 } // namespace mlir::moe

@@ -188,7 +188,11 @@ void Partitioner::reduce(OpOperand &use) {
   Value &total = totals[use.get()];
   if (!total) {
     OpBuilder b(use.getOwner());
-    total = AllReduceOp::create(b, use.get().getLoc(), use.get());
+    total = AllReduceOp::create(b, use.get().getLoc(), use.get(),
+                                sharding.peerLimit
+                                    ? b.getI64IntegerAttr(sharding.peerLimit)
+                                    : IntegerAttr(),
+                                sharding.isOrdered);
   }
   use.set(total);
 }
@@ -255,6 +259,7 @@ Status moe::applySharding(ModuleOp layer, const Sharding &sharding) {
     return {};
   layer->setAttr(kMeshAttrName, MeshAttr::get(layer.getContext(), sharding.ep,
                                               sharding.tp, sharding.tokens));
+  setPipelinedAbove(function, sharding.pipelinedAbove);
   eraseUnusedOps(function.front());
   return Partitioner(function, sharding).run();
 }

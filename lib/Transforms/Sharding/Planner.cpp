@@ -31,6 +31,16 @@ double Candidate::getScore() const {
   return std::exp(sum / static_cast<double>(forecasts.size()));
 }
 
+std::optional<double> Candidate::getMeasuredScore() const {
+  double sum = 0;
+  for (const Forecast &forecast : forecasts) {
+    if (!forecast.measured)
+      return std::nullopt;
+    sum += std::log(*forecast.measured);
+  }
+  return std::exp(sum / static_cast<double>(forecasts.size()));
+}
+
 /// A single dispatcher is listed for comparison, and yields to a mix that also
 /// serves the counts that were not asked about.
 static bool competes(const Candidate &candidate, ArrayRef<Candidate> all) {
@@ -48,10 +58,13 @@ std::vector<const Candidate *> ShardingPlan::rank() const {
   for (const Candidate &candidate : candidates)
     if (competes(candidate, candidates))
       ranking.push_back(&candidate);
-  llvm::sort(ranking, [](const Candidate *a, const Candidate *b) {
-    return std::tuple(!a->rejection.empty(), a->getScore(), a) <
-           std::tuple(!b->rejection.empty(), b->getScore(), b);
-  });
+  auto getPlace = [](const Candidate *own) {
+    return std::tuple(!own->rejection.empty(),
+                      own->getMeasuredScore().value_or(INFINITY),
+                      own->getScore(), own);
+  };
+  llvm::sort(ranking,
+             [&](auto *a, auto *b) { return getPlace(a) < getPlace(b); });
   return ranking;
 }
 
@@ -87,7 +100,10 @@ private:
   /// A copy of the layer, sharded and fused.
   Result<OwningOpRef<ModuleOp>> prepare(const Sharding &sharding);
   Sharding mixDispatchers(Sharding sharding, SendOp send);
+  int64_t choosePeerLimit(func::FuncOp function);
+  int64_t choosePipelining(func::FuncOp function, SendOp send);
   Candidate weigh(const Sharding &sharding, ModuleOp prepared);
+  Candidate weighLocal(Sharding sharding);
   void weighExchanges(Sharding sharding, std::vector<Candidate> &candidates);
 
   ModuleOp layer;
@@ -153,11 +169,57 @@ Result<OwningOpRef<ModuleOp>> Planner::prepare(const Sharding &sharding) {
   return copy;
 }
 
+/// The largest power of two up to which peer memory beats NCCL, or 0.
+int64_t Planner::choosePeerLimit(func::FuncOp function) {
+  // Beyond this, the places take too much memory.
+  constexpr int64_t kMostTokens = 64;
+  auto time = [&](int64_t tokens, bool usesPeerMemory) {
+    double sum = 0;
+    for (AllReduceOp op : function.getOps<AllReduceOp>()) {
+      op.setPeerLimit(usesPeerMemory ? std::optional<uint64_t>(tokens)
+                                     : std::nullopt);
+      sum += forecaster.timeReduction(op, tokens);
+    }
+    return sum;
+  };
+  int64_t limit = 0;
+  for (int64_t tokens = 1;
+       tokens <= kMostTokens && time(tokens, true) < time(tokens, false);
+       tokens *= 2)
+    limit = tokens;
+  return limit;
+}
+
+/// The count above which all chunks gain by running as two halves, or 0.
+int64_t Planner::choosePipelining(func::FuncOp function, SendOp send) {
+  constexpr double kLeastGain = 1.05;
+  using Pipelining = Request::Pipelining;
+  auto time = [&](int64_t tokens, int64_t above) {
+    setPipelinedAbove(function, above);
+    return forecaster.forecast(function, tokens).total;
+  };
+  int64_t above = 0;
+  for (int64_t tokens = chunkTokens;
+       tokens > 1 && request.pipelining != Pipelining::Never; tokens = above) {
+    auto below = static_cast<int64_t>(llvm::bit_floor<uint64_t>(tokens - 1));
+    if (send.getDispatcherFor(getMaxTokensOf(send.getIds(), below)) ==
+            Dispatcher::LowLatency ||
+        (request.pipelining == Pipelining::Auto &&
+         time(tokens, 0) < kLeastGain * time(tokens, below)))
+      break;
+    above = below;
+  }
+  return above;
+}
+
 Candidate Planner::weigh(const Sharding &sharding, ModuleOp prepared) {
   Candidate candidate{sharding};
   func::FuncOp function = getFunction(prepared);
-  for (SendOp send : function.getOps<SendOp>())
+  for (SendOp send : function.getOps<SendOp>()) {
     send.select(sharding.dispatchers, sharding.limits);
+    candidate.sharding.pipelinedAbove = choosePipelining(function, send);
+    setPipelinedAbove(function, candidate.sharding.pipelinedAbove);
+  }
   for (int64_t count : counts)
     candidate.forecasts.push_back(forecaster.forecast(function, count));
   candidate.weightBytes = getWeightBytes(prepared);
@@ -194,10 +256,24 @@ Sharding Planner::mixDispatchers(Sharding sharding, SendOp send) {
   return sharding;
 }
 
+Candidate Planner::weighLocal(Sharding sharding) {
+  // Two terms have the same sum in any order.
+  sharding.isOrdered = options.batchInvariant && options.ranks > 2;
+  auto prepared = prepare(sharding);
+  if (!prepared.ok())
+    return {sharding, prepared.error().message};
+  func::FuncOp function = getFunction(**prepared);
+  if (sharding.usesPeerMemory)
+    sharding.peerLimit = choosePeerLimit(function);
+  for (AllReduceOp op : function.getOps<AllReduceOp>())
+    op.setPeerLimit(sharding.peerLimit
+                        ? std::optional<uint64_t>(sharding.peerLimit)
+                        : std::nullopt);
+  return weigh(sharding, **prepared);
+}
+
 void Planner::weighExchanges(Sharding sharding,
                              std::vector<Candidate> &candidates) {
-  sharding.usesPeerMemory =
-      options.peerMemory && options.ranks <= machine.ranksPerNode;
   sharding.dispatchers = {request.dispatchers.front()};
   auto prepared = prepare(sharding);
   if (prepared.ok() && request.dispatchers.size() > 1) {
@@ -220,15 +296,23 @@ void Planner::weighAll(std::vector<Candidate> &candidates) {
     sharding.reduces = options.reduce;
     sharding.foldsShared = options.foldShared;
     sharding.chunkTokens = chunkTokens;
-    if (request.allowsLocal) {
-      auto prepared = prepare(sharding);
-      candidates.push_back(prepared.ok()
-                               ? weigh(sharding, **prepared)
-                               : Candidate{sharding, prepared.error().message});
-    }
+    sharding.usesPeerMemory =
+        options.peerMemory && options.ranks <= machine.ranksPerNode;
+    if (request.allowsLocal)
+      candidates.push_back(weighLocal(sharding));
     if (!request.dispatchers.empty())
       weighExchanges(sharding, candidates);
   }
+}
+
+Result<std::string> moe::describeMeasuredMachine(const std::string &machine,
+                                                 int64_t numRanks,
+                                                 int64_t ranksPerNode,
+                                                 GatherTime small,
+                                                 GatherTime large) {
+  MOE_ASSIGN(Machine found, findMachine(machine));
+  found.ranksPerNode = static_cast<double>(ranksPerNode);
+  return fitLinks(found, numRanks, small, large).toJson();
 }
 
 Result<ShardingPlan> moe::planSharding(ModuleOp layer,

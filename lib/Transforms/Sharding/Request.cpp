@@ -92,14 +92,20 @@ Result<Request> Request::parse(const MoeShardOptions &options) {
     llvm::erase(request.dispatchers, Dispatcher::AllToAll);
   // The order of NCCL's sums depends on their size, which two terms cannot
   // show.
-  if (options.batchInvariant &&
-      options.ranks > (name == "auto" && options.reduce ? 1 : 2)) {
-    request.allowsLocal = false;
+  if (options.batchInvariant && options.ranks > (name == "auto" ? 1 : 2)) {
     llvm::erase(request.dispatchers, Dispatcher::AllGather);
-    if (request.dispatchers.empty())
-      return fail("a batch-invariant layer needs the dispatcher all-to-all or "
-                  "low-latency, which add the ranks' parts in order");
+    if (name == "all-gather")
+      return fail(
+          "a batch-invariant layer needs the dispatcher local, all-to-all or "
+          "low-latency, which add the ranks' parts in order");
   }
+  const std::string &rule = options.pipelining;
+  if (!llvm::is_contained({"auto", "always", "never"}, rule))
+    return fail("expected the pipelining auto, always or never, got '", rule,
+                "'");
+  request.pipelining = rule == "auto"     ? Pipelining::Auto
+                       : rule == "always" ? Pipelining::Always
+                                          : Pipelining::Never;
   return request;
 }
 

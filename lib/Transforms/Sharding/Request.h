@@ -15,6 +15,7 @@ struct Request {
   bool allowsLocal;
   /// The other dispatchers to consider.
   SmallVector<Dispatcher> dispatchers;
+  enum class Pipelining : uint8_t { Auto, Always, Never } pipelining;
 
   static moert::Result<Request> parse(const MoeShardOptions &options);
 };
