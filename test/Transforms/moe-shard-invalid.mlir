@@ -51,7 +51,7 @@
 
 // RUN: echo '{"memory": 80}' > %t.json
 // RUN: not moe-opt %{layer} --moe-shard="ranks=2 machine=%t.json" %{says}=KEY
-// KEY: unknown key 'memory'; expected memory_gb,
+// KEY: unknown key 'memory'; expected device, memory_gb,
 
 // RUN: echo '{"link_gbps": 0}' > %t.json
 // RUN: not moe-opt %{layer} --moe-shard="ranks=2 machine=%t.json" %{says}=RATE
