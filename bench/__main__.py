@@ -91,7 +91,10 @@ def main() -> None:
         elif isinstance(command, options.Plans):
             check_program(command.moe_run)
             command.json.parent.mkdir(parents=True, exist_ok=True)
-            print(plans.render(plans.measure(command.moe_run, command.json)), end="")
+            forwards = plans.measure(command.moe_run, command.json, command.slowest)
+            print(plans.render(forwards), end="")
+            if command.slowest:
+                print("\n" + plans.render_losses(forwards), end="")
         elif isinstance(command, options.Serve):
             _serve(command)
         elif isinstance(command, options.Storage):

@@ -44,6 +44,7 @@ class Sweep:
 class Plans:
     moe_run: Path
     json: Path
+    slowest: bool
 
 
 @dataclass(frozen=True)
@@ -270,8 +271,11 @@ def parse(arguments: list[str]) -> Run | Report | Sweep | Plans | Serve | Storag
             description="Compares the planner's forecasts with one rank's measured share.",
         )
         _add_file_options(parser, "plans.json")
+        parser.add_argument(
+            "--slowest", action="store_true", help="time every rank, and take the slowest"
+        )
         options = parser.parse_args(arguments[1:])
-        return Plans(options.moe_run.absolute(), options.json)
+        return Plans(options.moe_run.absolute(), options.json, options.slowest)
     if arguments[:1] == ["sweep"]:
         parser = argparse.ArgumentParser(
             prog="python3 -m bench sweep",

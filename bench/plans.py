@@ -1,7 +1,8 @@
-"""Compares the planner's forecasts with one rank's share of each plan, run alone."""
+"""Compares the planner's forecasts with the ranks' shares of each plan, each run alone."""
 
 import json
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,8 +19,9 @@ _MODELS: dict[str, dict[str, object]] = {
     "deepseek-v3": {"model_type": "deepseek_v3", "dtype": "bfloat16"},
 }
 _DISPATCHERS = ("local", "all-gather", "all-to-all", "low-latency")
-#: Of all ranks together.
-_TOKENS = "8,256,4096"
+#: The tokens are those of all ranks together.
+_ONE_RANK = ["--tokens", "8,256,4096", "--solo", "--bench"]
+_EVERY_RANK = ["--tokens", "1,8,256,4096", "--time-ranks"]
 
 
 @dataclass(frozen=True)
@@ -47,21 +49,25 @@ def list_plans() -> Iterator[tuple[str, str, str]]:
                 yield name, f"tp={_RANKS // ep},ep={ep}", dispatcher
 
 
-def measure(moe_run: Path, path: Path) -> list[Cell]:
+def measure(moe_run: Path, path: Path, slowest: bool = False) -> list[Cell]:
     cells: list[Cell] = []
     plans = list(list_plans())
     progress = Progress(len(plans))
     for name, parallel, dispatcher in plans:
         subject = f"{name}, {parallel}, {dispatcher}"
         options = ["--ranks", str(_RANKS), "--parallel", parallel, "--dispatcher", dispatcher]
+        options += _EVERY_RANK if slowest else _ONE_RANK
         # The forecasts are for plain weights.
-        options += ["--tokens", _TOKENS, "--solo", "--bench", "--quick", "--compression", "never"]
+        options += ["--quick", "--compression", "never"]
         with progress.step(subject):
             report = report_on_config(moe_run, _MODELS[name], options, subject)
         sharding = "ep={ep}, tp={tp}".format(**report["sharding"])
         for run in report["runs"]:
             forecast, traffic = run["forecast"], run["traffic"]
-            times = forecast["mean_compute_us"], run["bench"]["median_us"]
+            if slowest:
+                times = forecast["compute_us"], run["rank_times"]["slowest_us"]
+            else:
+                times = forecast["mean_compute_us"], run["bench"]["median_us"]
             predicted = forecast["fixed_bytes"] + traffic["rows"] * forecast["row_bytes"]
             plan = name, sharding, run["dispatcher"], run["tokens"]
             cells.append(Cell(*plan, *times, predicted, traffic["bytes"]))
@@ -79,3 +85,19 @@ def render(cells: Sequence[Cell]) -> str:
             figures = f"{statistics.median(errors):.1%}", f"{max(errors):.1%}"
             rows.append([name, str(len(own)), *figures, str(equal)])
     return format_table(heading, rows) + "\n"
+
+
+def render_losses(cells: Sequence[Cell]) -> str:
+    """How much slower than the best sharding the one with the best forecast is."""
+    rivals: dict[tuple[str, str, int], list[Cell]] = defaultdict(list)
+    for cell in cells:
+        rivals[cell.model, cell.dispatcher, cell.tokens].append(cell)
+    losses: dict[str, list[float]] = defaultdict(list)
+    for (name, _, _), own in rivals.items():
+        chosen = min(own, key=lambda cell: cell.predicted_us)
+        losses[name].append(chosen.measured_us / min(cell.measured_us for cell in own) - 1)
+    rows = [
+        [name, str(len(own)), f"{statistics.median(own):.1%}", f"{max(own):.1%}"]
+        for name, own in losses.items()
+    ]
+    return format_table(["Model", "Choices", "Median loss", "Largest loss"], rows) + "\n"

@@ -9,6 +9,8 @@
 
 #include "MoeDialect/Execution/Bench.h"
 
+#include "MoeRuntime/Playback.h"
+
 using namespace mlir::moe;
 using namespace mlir::moe::execution;
 using moert::Buffer;
@@ -121,6 +123,70 @@ static Status measure(Runner &runner, const Workload &workload, bool quick,
     result.kernels = attributeTime(result.median, upTo);
   }
   return {};
+}
+
+/// The time of each forward's kernels is what all forwards take less without
+/// them. That leaves out the copies, and keeps other weights in the caches.
+static Result<std::vector<double>> timeAlone(Runner &runner,
+                                             moert::Playback &playback,
+                                             llvm::ArrayRef<DeviceBatch> inputs,
+                                             const DeviceBatch &output,
+                                             bool quick) {
+  std::vector<moert::Replay> replays;
+  for (size_t leftOut = 0; leftOut <= inputs.size(); ++leftOut) {
+    auto repeatAll = [&, leftOut]() -> Status {
+      for (auto [index, in] : llvm::enumerate(inputs)) {
+        playback.repeat(index);
+        MOE_TRY(runner.forward(in, output, index == leftOut ? 0 : INT64_MAX));
+      }
+      return {};
+    };
+    MOE_ASSIGN(replays.emplace_back(), runner.device.record(repeatAll, true));
+  }
+  if (!runner.getManifest().gpuKernels.empty())
+    MOE_TRY(displaceCache(runner.device));
+  MOE_ASSIGN(std::vector<double> times, measureMedians(replays, quick));
+  double whole = times.back();
+  times.pop_back();
+  for (double &time : times)
+    time = std::max(whole - time, 0.0);
+  return times;
+}
+
+Result<RankTimes> execution::timeRanks(Runner &runner, const Workload &workload,
+                                       bool quick) {
+  RankGroup &ranks = runner.ranks;
+  RankTimes result{std::vector<double>(ranks.layout.numRanks)};
+  llvm::ArrayRef<DeviceBatch> inputs = workload.inputs;
+  if (inputs.empty())
+    return result;
+  MOE_ASSIGN(DeviceBatch output, runner.allocateOutputs(workload.numTokens));
+  moert::Playback playback(runner.device, runner.getCommunicator());
+  MOE_TRY(runner.connect(playback));
+  auto keepAll = [&]() -> Status {
+    for (const DeviceBatch &in : inputs) {
+      playback.keepNext();
+      MOE_TRY(runner.forward(in, output));
+    }
+    return {};
+  };
+  MOE_ASSIGN(moert::Replay keepAndWait, runner.device.record(keepAll, false));
+  MOE_TRY(ranks.step([&] { return keepAndWait().getStatus(); }));
+  std::vector<double> slowest(inputs.size());
+  auto count = static_cast<double>(inputs.size());
+  for (auto [rank, mean] : llvm::enumerate(result.means)) {
+    std::vector<double> times(inputs.size());
+    if (static_cast<int>(rank) == ranks.getRank()) {
+      MOE_ASSIGN(times, timeAlone(runner, playback, inputs, output, quick));
+    }
+    MOE_TRY(ranks.addUp(times));
+    mean = llvm::sum_of(times) / count;
+    for (auto [most, time] : llvm::zip(slowest, times))
+      most = std::max(most, time);
+  }
+  result.slowest = llvm::sum_of(slowest) / count;
+  MOE_TRY(runner.connect(runner.getCommunicator()));
+  return result;
 }
 
 Result<double> execution::timeAllGather(Runner &runner, int64_t bytes) {

@@ -125,14 +125,15 @@ Status RankGroup::gather(const Batch &own, Batch &whole, bool comparesCopies) {
   return {};
 }
 
-Status RankGroup::addUp(std::vector<int64_t> &numbers) {
+template <typename Number>
+Status RankGroup::addUp(std::vector<Number> &numbers) {
   if (!group)
     return {};
   std::string own(reinterpret_cast<char *>(numbers.data()),
-                  numbers.size() * sizeof(int64_t));
+                  numbers.size() * sizeof(Number));
   MOE_ASSIGN(auto all, group->shareWithAll("adding counts", own));
   llvm::fill(numbers, 0);
-  std::vector<int64_t> terms(numbers.size());
+  std::vector<Number> terms(numbers.size());
   for (const std::string &bytes : all) {
     bytes.copy(reinterpret_cast<char *>(terms.data()), own.size());
     for (auto [number, term] : llvm::zip(numbers, terms))
@@ -140,3 +141,5 @@ Status RankGroup::addUp(std::vector<int64_t> &numbers) {
   }
   return {};
 }
+template Status RankGroup::addUp(std::vector<int64_t> &);
+template Status RankGroup::addUp(std::vector<double> &);

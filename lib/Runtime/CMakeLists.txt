@@ -26,6 +26,7 @@ add_library(MoeRuntime STATIC
   Packer.cpp
   Peers.cpp
   PlanePacker.cpp
+  Playback.cpp
   WeightChecks.cpp
   Weights.cpp)
 target_include_directories(MoeRuntime PRIVATE ${PROJECT_SOURCE_DIR}/lib)

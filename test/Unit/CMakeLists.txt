@@ -7,6 +7,7 @@ add_executable(moe-unit-tests
   JsonTest.cpp
   ModuleImageTest.cpp
   PlacementTest.cpp
+  PlaybackTest.cpp
   TargetTest.cpp
   TensorFileTest.cpp
   ThreadPoolTest.cpp)

@@ -36,7 +36,7 @@ static Status checkMode(const Options &o) {
   // The flags that only some modes can honour.
   const std::pair<StringRef, std::vector<Mode>> uses[] = {
       {"check check-tokens bench replays quick solo emulate record-loads "
-       "measure-plans write-machine",
+       "time-ranks measure-plans write-machine",
        {M::Run}},
       {"input output record-routing", {M::Run, M::Reference}},
       {"explain", {M::Run, M::Plan}},
@@ -154,8 +154,10 @@ static Status checkRunning(const Options &o) {
                  o.sharding.ranks == 1 || o.membership.size > 1))
     return fail("--solo computes no result: it needs --bench and --ranks, and "
                 "takes no --check, --output or launcher");
-  if (o.quick && !o.bench)
-    return fail("--quick needs --bench");
+  if (o.timesRanks && (o.sharding.ranks == 1 || o.solo))
+    return fail("--time-ranks needs several ranks, and takes no --solo");
+  if (o.quick && !o.bench && !o.timesRanks)
+    return fail("--quick needs --bench or --time-ranks");
   if (o.details && (!o.explain || o.sharding.ranks == 1))
     return fail("--details needs --explain and --ranks");
   if (!o.target.instructions.empty() && o.target.device != DeviceChoice::Cpu)

@@ -182,6 +182,9 @@ struct Flags {
   Opt<bool> solo{
       "solo",
       cl::desc("With --bench: time rank 0's kernels, without the others")};
+  Opt<bool> timeRanks{
+      "time-ranks",
+      cl::desc("Time each rank's kernels in turn, on what it really receives")};
   Text rendezvous{"rendezvous", cl::value_desc("host:port"),
                   cl::desc("Where launched ranks find rank 0")};
   Opt<double> timeout{

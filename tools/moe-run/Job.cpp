@@ -91,19 +91,26 @@ Run Job::describe(const moert::Manifest &manifest, int64_t count,
 
 Status Job::measure(Run &run) {
   int64_t count = run.numTokens;
-  if (!options.bench && options.replays == 0)
+  bool isTimed = options.bench || options.timesRanks;
+  if (!isTimed && options.replays == 0)
     return {};
   auto batches = [&](int64_t index) { return inputs.getBatch(count, index); };
   Task task(console, "timing a batch of " + Twine(count));
   if (options.replays > 0 && count > 0)
     MOE_TRY(runner->replay(count, options.replays, batches));
-  if (!options.bench)
+  if (!isTimed)
     return {};
   auto [workload, isNew] = workloads.try_emplace(count);
   if (isNew) {
     MOE_ASSIGN(workload->second, makeWorkload(*runner, count, batches));
   }
-  MOE_ASSIGN(run.bench, bench(*runner, workload->second, options.quick));
+  if (options.bench) {
+    MOE_ASSIGN(run.bench, bench(*runner, workload->second, options.quick));
+  }
+  if (options.timesRanks) {
+    MOE_ASSIGN(run.rankTimes,
+               timeRanks(*runner, workload->second, options.quick));
+  }
   return {};
 }
 
@@ -228,7 +235,8 @@ Status Job::openRunner() {
   MOE_TRY(ranks.findDevices(info));
   report.sharesDevice = ranks.sharesDevice;
   if (ranks.leads() && ranks.sharesDevice &&
-      (target.compile.forGpu || options.bench || options.measuresPlans))
+      ((target.compile.forGpu && !options.timesRanks) || options.bench ||
+       options.measuresPlans))
     note("ranks share a device and take turns on it, so times mean nothing");
   execution::RunnerOptions running;
   running.placements = layer.placements;

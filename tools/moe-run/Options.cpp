@@ -81,6 +81,7 @@ static Status readRanks(const Flags &flags, Options &o) {
   if (!(o.timeoutSeconds > 0))
     return fail("--timeout must be positive");
   o.solo = flags.solo;
+  o.timesRanks = flags.timeRanks;
   o.measuresPlans = flags.measurePlans;
   o.machinePath = flags.writeMachine;
 
@@ -95,7 +96,7 @@ static Status readRanks(const Flags &flags, Options &o) {
   s.reduce = !flags.noReduce;
   s.capturable = flags.capturable;
   s.batchInvariant = flags.batchInvariant;
-  s.peerMemory = !flags.noPeerMemory && !o.solo;
+  s.peerMemory = !flags.noPeerMemory && !o.solo && !o.timesRanks;
   s.foldShared = !flags.separateShared;
   s.machine = flags.machine;
   s.pipelining = flags.pipelining;

@@ -70,6 +70,7 @@ struct Options {
   execution::BatchLayout layout;
   /// Runs rank 0 alone.
   bool solo = false;
+  bool timesRanks = false;
   bool measuresPlans = false;
   std::string machinePath;
   moert::Membership membership;

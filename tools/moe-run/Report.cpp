@@ -67,6 +67,9 @@ static json::Object describeRun(const Run &run) {
                                    {"floor_us", number(bench->floor)},
                                    {"tflops", bench->teraflops},
                                    {"gbps", bench->gigabytesPerSecond}};
+  if (const auto &times = run.rankTimes)
+    object["rank_times"] = json::Object{{"means_us", times->means},
+                                        {"slowest_us", times->slowest}};
   if (!run.placement.empty())
     object["placement"] = json::fixUTF8(run.placement);
   if (!run.dispatcher.empty())
@@ -201,6 +204,10 @@ void moerun::printRun(llvm::raw_ostream &os, const Run &run, bool explain) {
         "  time {0:f1} us, floor {1:f1} us, {2:f3} TFLOPS, {3:f1} GB/s\n",
         bench->median, bench->floor, bench->teraflops,
         bench->gigabytesPerSecond);
+  if (const auto &times = run.rankTimes)
+    os << formatv(
+        "  each rank alone: {0:$[ ]@[f1]} us; a batch's slowest {1:f1} us\n",
+        llvm::iterator_range(times->means), times->slowest);
   if (!explain && !hasKernelTimes(run))
     return;
   for (auto [index, launch] : llvm::enumerate(run.kernels)) {
@@ -219,7 +226,8 @@ void moerun::printTable(llvm::raw_ostream &os, llvm::ArrayRef<Report> reports) {
   const Run &first = reports[0].runs[0];
   os << "layer   tokens  output RMS"
      << (first.check ? "     error   check" : "")
-     << (first.bench ? "     time us    floor us" : "") << '\n';
+     << (first.bench ? "     time us    floor us" : "")
+     << (first.rankTimes ? "  slowest us" : "") << '\n';
   for (const Report &report : reports)
     for (const Run &run : report.runs) {
       os << formatv("{0,5} {1,8} {2,11}", *report.layer, run.numTokens,
@@ -231,6 +239,8 @@ void moerun::printTable(llvm::raw_ostream &os, llvm::ArrayRef<Report> reports) {
       if (run.bench)
         os << formatv(" {0,11:f1} {1,11:f1}", run.bench->median,
                       run.bench->floor);
+      if (run.rankTimes)
+        os << formatv(" {0,11:f1}", run.rankTimes->slowest);
       for (const std::string &given : {run.forcedSchedule, run.placement})
         os << (given.empty() ? "" : "  ") << given;
       os << '\n';

@@ -24,6 +24,7 @@ struct Run {
   /// These are for several ranks. The traffic is a rank's, on average.
   std::string dispatcher{};
   std::optional<mlir::moe::Forecast> forecast{};
+  std::optional<execution::RankTimes> rankTimes{};
   std::optional<std::pair<double, double>> bytesAndRows{};
 };
 

@@ -66,5 +66,6 @@ Status moerun::compareSettings(execution::RankGroup &ranks,
        {"--schedule", list(options.schedules)},
        {"--check", text(options.check)},
        {"--replays", text(options.replays)},
+       {"--time-ranks", text(options.timesRanks)},
        {"--bench", text(options.bench)}});
 }

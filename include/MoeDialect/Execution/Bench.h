@@ -34,6 +34,19 @@ Result<Workload> makeWorkload(Runner &runner, int64_t numTokens,
 /// several ranks, which must all make the same calls.
 Result<BenchResult> bench(Runner &runner, const Workload &workload, bool quick);
 
+/// The time of each rank's kernels, without the exchanges, in microseconds.
+struct RankTimes {
+  /// The mean over the batches, for each rank.
+  std::vector<double> means;
+  /// The mean over the batches of the time of each batch's slowest rank.
+  double slowest = 0;
+};
+
+/// The ranks run the workload together. Then each repeats it on what it has
+/// received, while the others rest. All must call it.
+Result<RankTimes> timeRanks(Runner &runner, const Workload &workload,
+                            bool quick);
+
 /// The time of an all-gather of `bytes` from each rank, which all must call it.
 /// The runner must have been prepared.
 Result<double> timeAllGather(Runner &runner, int64_t bytes);

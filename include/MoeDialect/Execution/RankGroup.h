@@ -69,7 +69,8 @@ public:
   /// ranks that each have the whole result must have the same bits.
   Status gather(const Batch &own, Batch &whole, bool comparesCopies);
   /// Adds each of the numbers over all ranks.
-  Status addUp(std::vector<int64_t> &numbers);
+  template <typename Number>
+  Status addUp(std::vector<Number> &numbers);
 
   const BatchLayout layout;
   moert::Group *const group;

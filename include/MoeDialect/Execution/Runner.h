@@ -55,6 +55,10 @@ public:
   }
 
   moert::Communicator &getCommunicator() { return *communicator; }
+  /// Later forwards use `other` in place of the runner's own communicator.
+  Status connect(moert::Communicator &other) {
+    return executor->connect(other);
+  }
 
   Result<size_t> countUsedWeightBytes() const {
     return weights.countUsedBytes();
