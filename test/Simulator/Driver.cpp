@@ -259,6 +259,8 @@ int cuMemFree_v2(void *memory) {
          allocations.extract(reinterpret_cast<uint64_t>(memory)).mapped());
   return kSuccess;
 }
+/// A process has only one GPU here.
+int cuCtxEnablePeerAccess(Handle, unsigned) { return kPeerAccessUnsupported; }
 int cuIpcGetMemHandle(IpcHandle *handle, void *memory) {
   Export shared{getpid(), memfd_create("window", MFD_CLOEXEC),
                 allocations.at(reinterpret_cast<uint64_t>(memory))};

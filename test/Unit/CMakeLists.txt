@@ -6,6 +6,7 @@ add_executable(moe-unit-tests
   GroupTest.cpp
   JsonTest.cpp
   ModuleImageTest.cpp
+  PeerAccessTest.cpp
   PlacementTest.cpp
   PlaybackTest.cpp
   TargetTest.cpp

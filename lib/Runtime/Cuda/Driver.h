@@ -22,6 +22,7 @@ constexpr int kInvalidValue = 1;
 constexpr int kOutOfMemory = 2;
 constexpr int kNoDevice = 100;
 constexpr int kNotReady = 600;
+constexpr int kPeerAccessAlreadyEnabled = 704;
 
 // Flags of a stream, of an event and of imported memory.
 constexpr unsigned kNonBlocking = 1;
@@ -124,6 +125,7 @@ struct IpcHandle {
   X(download, cuMemcpyDtoH_v2, void *, const void *, size_t)                   \
   X(fill, cuMemsetD8_v2, void *, unsigned char, size_t)                        \
   X(copy, cuMemcpyDtoDAsync_v2, void *, const void *, size_t, Handle)          \
+  X(enablePeerAccess, cuCtxEnablePeerAccess, Handle, unsigned)                 \
   X(exportMemory, cuIpcGetMemHandle, IpcHandle *, void *)                      \
   X(importMemory, cuIpcOpenMemHandle_v2, void **, IpcHandle, unsigned)         \
   X(closeImport, cuIpcCloseMemHandle, void *)                                  \
@@ -216,7 +218,8 @@ struct Stream {
 Result<std::unique_ptr<Executor>>
 loadExecutor(Device &device, const Stream &stream, const Module &module);
 
-/// What another process needs to open `memory`, which is a whole allocation.
+/// What another rank needs to open `memory`, a whole allocation of the current
+/// context. That rank may be another process, or a thread of this one.
 Result<std::string> exportMemory(const Driver &driver, void *memory);
 /// Fails if the current context's GPU has no access to the memory's.
 Result<Buffer> importMemory(const Driver &driver, const std::string &exported);

@@ -1,28 +1,62 @@
-//===- PeerAccess.cpp - Opening another process's GPU memory --------------===//
+//===- PeerAccess.cpp - Opening another rank's GPU memory -----------------===//
 
 #include "MoeRuntime/PeerAccess.h"
 
 #include "Runtime/Cuda/Driver.h"
 
 #include <algorithm>
+#include <random>
+#include <unistd.h>
 
 using namespace moert;
 using namespace moert::cuda;
 
+namespace {
+/// A process cannot open its own IPC handle, so its threads use the address.
+struct Export {
+  IpcHandle handle;
+  uint64_t process;
+  Handle context;
+  void *memory;
+};
+} // namespace
+
+/// Processes in different containers may have the same pid, and the child of a
+/// fork has the same random number.
+static uint64_t identifyProcess() {
+  static const uint64_t kDrawn = std::random_device()();
+  return kDrawn << 32 | static_cast<uint32_t>(getpid());
+}
+
 Result<std::string> cuda::exportMemory(const Driver &driver, void *memory) {
-  IpcHandle handle{};
-  MOE_TRY(driver.check(driver.exportMemory(&handle, memory),
+  Export own{{}, identifyProcess(), nullptr, memory};
+  MOE_TRY(driver.check(driver.getContext(&own.context), "sharing peer memory"));
+  MOE_TRY(driver.check(driver.exportMemory(&own.handle, memory),
                        "sharing peer memory"));
-  return std::string(handle.bytes, sizeof(handle));
+  return std::string(reinterpret_cast<char *>(&own), sizeof(own));
+}
+
+static Result<Buffer> reachInProcess(const Driver &driver,
+                                     const Export &other) {
+  Handle context = nullptr;
+  int result = driver.getContext(&context);
+  if (result == 0 && context != other.context)
+    result = driver.enablePeerAccess(other.context, 0);
+  if (result != kPeerAccessAlreadyEnabled)
+    MOE_TRY(driver.check(result, "opening peer memory"));
+  return Buffer(other.memory, [](void *) {});
 }
 
 Result<Buffer> cuda::importMemory(const Driver &driver,
                                   const std::string &exported) {
-  IpcHandle handle{};
-  exported.copy(handle.bytes, sizeof(handle));
+  Export other{};
+  exported.copy(reinterpret_cast<char *>(&other), sizeof(other));
+  if (other.process == identifyProcess())
+    return reachInProcess(driver, other);
   void *memory = nullptr;
-  MOE_TRY(driver.check(driver.importMemory(&memory, handle, kEnablePeerAccess),
-                       "opening peer memory"));
+  MOE_TRY(driver.check(
+      driver.importMemory(&memory, other.handle, kEnablePeerAccess),
+      "opening peer memory"));
   return Buffer(memory,
                 [&driver](void *pointer) { driver.closeImport(pointer); });
 }
