@@ -351,11 +351,11 @@ static Status readTarget(const Section &root, TargetRequest &request) {
 static Status readSharding(const Section &root, MoeShardOptions &options) {
   if (!root.has("sharding"))
     return {};
-  MOE_ASSIGN(
-      Section section,
-      root.enter("sharding", {"ranks", "ranks-per-node", "chunk-tokens",
-                              "parallel", "dispatcher", "token-layout",
-                              "batch-invariant", "capturable", "peer-memory"}));
+  MOE_ASSIGN(Section section,
+             root.enter("sharding",
+                        {"ranks", "ranks-per-node", "chunk-tokens", "parallel",
+                         "dispatcher", "token-layout", "batch-invariant",
+                         "capturable", "peer-memory", "pipelining"}));
   MOE_TRY(section.readCount("ranks", options.ranks));
   MOE_TRY(section.readCount("ranks-per-node", options.ranksPerNode));
   MOE_TRY(section.readCount("chunk-tokens", options.chunkTokens));
@@ -364,6 +364,7 @@ static Status readSharding(const Section &root, MoeShardOptions &options) {
   MOE_TRY(section.read("token-layout", options.tokenLayout));
   MOE_TRY(section.read("batch-invariant", options.batchInvariant));
   MOE_TRY(section.read("capturable", options.capturable));
+  MOE_TRY(section.read("pipelining", options.pipelining));
   return section.read("peer-memory", options.peerMemory);
 }
 

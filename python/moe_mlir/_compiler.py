@@ -35,6 +35,7 @@ class Options:
     token_layout: Literal["auto", "replicated", "split"] = "auto"
     capturable: bool = False
     peer_memory: bool = True
+    pipelining: Literal["auto", "always", "never"] = "auto"
     compression: Literal["auto", "always", "never"] = "auto"
     families: "str | os.PathLike[str] | None" = None
 
@@ -58,6 +59,7 @@ def describe_options(options: Options) -> Json:
         "batch-invariant": bool(options.batch_invariant),
         "capturable": bool(options.capturable),
         "peer-memory": bool(options.peer_memory),
+        "pipelining": str(options.pipelining),
     }
     if options.chunk_tokens is not None:
         sharding["chunk-tokens"] = options.chunk_tokens

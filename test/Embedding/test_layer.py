@@ -282,6 +282,7 @@ def test_bad_call(layer, call, error, message):
         ({"options": {"chunk_tokens": 8}}, TypeError, "moe_mlir.Options, found dict"),
         ({"options": {}}, TypeError, "moe_mlir.Options, found dict"),
         ({"options": Options(chunk_tokens=0)}, MoeError, "chunk-tokens must be at least 1"),
+        ({"options": Options(pipelining="often")}, MoeError, "expected the pipelining auto"),
         ({"options": Options(parallel="tp=2,ep=1")}, MoeError, "rank"),
         ({"group": "world"}, TypeError, "expected a torch.distributed group"),
     ],

@@ -58,8 +58,12 @@ def check(layer, own, **keywords):
 replicated = load(parallel="tp", dispatcher="local")
 check(replicated, slice(None))
 
-for dispatcher in ["all-to-all", "low-latency"]:
-    split = load(parallel="ep", dispatcher=dispatcher)
+for dispatcher, pipelining in [
+    ("all-to-all", "auto"),
+    ("all-to-all", "always"),
+    ("low-latency", "auto"),
+]:
+    split = load(parallel="ep", dispatcher=dispatcher, pipelining=pipelining)
     check(split, slice(0, 40) if rank == 0 else slice(40, None))
     check(split, slice(0, 0) if rank == 0 else slice(0, 9), group_tokens=9)
 
