@@ -84,6 +84,10 @@ public:
   virtual Result<std::unique_ptr<Communicator>> connect(Group &group,
                                                         bool sharesDevice) = 0;
 
+  /// The same for a module without collectives, which needs no NCCL.
+  virtual Result<std::unique_ptr<Communicator>>
+  connectForPeerMemory(Group &group) = 0;
+
   /// Makes `connect` use the caller's `ncclComm_t`, whose ranks it returns.
   virtual Result<Peers> adoptNccl(void *communicator) = 0;
 

@@ -147,6 +147,8 @@ struct Manifest {
   std::vector<Variant> variants;
   /// A chunk of more tokens runs as two halves; 0 if none does.
   int64_t pipelinedAbove = 0;
+  /// False if its ranks meet only in peer memory, or not at all.
+  bool usesCollectives = true;
 
   /// Reads the text that the compiler wrote into a module.
   static Result<Manifest> parse(std::string_view text);

@@ -12,6 +12,7 @@ add_library(MoeRuntime STATIC
   Cuda/Libraries.cpp
   Cuda/NcclCommunicator.cpp
   Cuda/PeerAccess.cpp
+  Cuda/PeerCommunicator.cpp
   Cuda/PipPackages.cpp
   Cuda/SharedGpu.cpp
   Executor.cpp

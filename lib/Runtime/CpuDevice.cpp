@@ -90,6 +90,10 @@ public:
   Result<std::unique_ptr<Communicator>> connect(Group &group, bool) override {
     return makeHostCommunicator(*this, group);
   }
+  Result<std::unique_ptr<Communicator>>
+  connectForPeerMemory(Group &group) override {
+    return makeHostCommunicator(*this, group);
+  }
   Result<Peers> adoptNccl(void *) override {
     return fail("ranks on CPUs cannot use NCCL");
   }

@@ -157,6 +157,7 @@ Result<Manifest> Reader::read(const json &root) {
   for (const json &variant : root["variants"])
     manifest.variants.push_back(readVariant(variant));
   manifest.pipelinedAbove = root.value("pipelined_above", int64_t{0});
+  manifest.usesCollectives = root.value("collectives", true);
   MOE_TRY(status);
   return manifest;
 }

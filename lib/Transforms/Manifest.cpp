@@ -163,6 +163,10 @@ static json::Object describeVariant(func::FuncOp variant) {
       {"launches", std::move(launches)}};
 }
 
+static bool hasCollectives(func::FuncOp variant) {
+  return !variant.getOps<tile::AwaitOp>().empty();
+}
+
 static json::Array listArgumentBytes(tile::LaunchOp launch) {
   json::Array sizes;
   for (Type type : launch.getArguments().getTypes())
@@ -212,6 +216,7 @@ std::string moe::writeManifest(const ModuleIndex &index) {
       {"parameters", std::move(parameters)},
       {"tasks", std::move(tasks)},
       {"gpu_kernels", std::move(kernels)},
+      {"collectives", llvm::any_of(index.variants, hasCollectives)},
       {"pipelined_above", getPipelinedAbove(first)},
       {"variants", std::move(variants)}};
   return llvm::formatv("{0}", manifest);

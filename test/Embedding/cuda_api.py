@@ -28,17 +28,27 @@ def start():
     return context
 
 
-def make_green_context(multiprocessors=16):
-    """Returns it, and how many multiprocessors it has got."""
+def _split_gpu(count, multiprocessors):
+    """Green contexts that share no multiprocessor, each with the number that it has got."""
     # A CUdevResource has 144 bytes, with the count of multiprocessors at byte 96.
-    whole, part = ((ctypes.c_uint * 36)() for _ in range(2))
+    resource = ctypes.c_uint * 36
+    whole, parts, made = resource(), (resource * count)(), ctypes.c_uint(count)
     of_multiprocessors = with_default_stream = 1
     cuda("DeviceGetDevResource", 0, whole, of_multiprocessors)
-    cuda(
-        "DevSmResourceSplitByCount", part, byref(ctypes.c_uint(1)), whole, None, 0, multiprocessors
-    )
-    description = make("DevResourceGenerateDesc", part, 1)
-    return make("GreenCtxCreate", description, 0, with_default_stream), part[24]
+    cuda("DevSmResourceSplitByCount", parts, byref(made), whole, None, 0, multiprocessors)
+    assert made.value == count
+    for part in parts:
+        description = make("DevResourceGenerateDesc", part, 1)
+        yield make("GreenCtxCreate", description, 0, with_default_stream), part[24]
+
+
+def make_green_context(multiprocessors=16):
+    """Returns it, and how many multiprocessors it has got."""
+    return next(_split_gpu(1, multiprocessors))
+
+
+def make_green_contexts(count):
+    return [green for green, _ in _split_gpu(count, 8)]
 
 
 def count_work(context):

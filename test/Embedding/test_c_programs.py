@@ -80,6 +80,7 @@ def run_two_ranks(target, emit, tmp_path):
     ("link", "dispatcher", "checks"),
     [
         ("nccl", "local", ""),
+        ("nccl", "local --no-peer-memory", ""),
         ("nccl", "low-latency", "alternating_graphs"),
         ("all_gather", "all-to-all", ""),
         ("all_gather", "all-gather", "exit_with_a_live_graph"),

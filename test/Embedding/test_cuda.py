@@ -71,7 +71,7 @@ def test_callers_communicator_need_not_block(run_two_ranks):
 
 def test_own_communicator_need_not_block(run_two_ranks):
     """The library must also put back the variable that it changes for a shared GPU."""
-    run_two_ranks("all_gather", "local", NCCL_COMM_BLOCKING="0", NCCL_HOSTID="the-callers")
+    run_two_ranks("all_gather", "all-to-all", NCCL_COMM_BLOCKING="0", NCCL_HOSTID="the-callers")
 
 
 @pytest.mark.parametrize("target", ["simulated"], indirect=True)

@@ -12,6 +12,7 @@
 #include "Streams.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <fcntl.h>
@@ -42,7 +43,7 @@ static std::map<uint64_t, size_t, std::greater<>> allocations;
 static std::unique_ptr<Graph> capture;
 static thread_local int captureMode = 0;
 static int numExecutables = 0;
-static int numGraphLaunches = 0;
+static std::atomic<int> numGraphLaunches = 0;
 
 bool simulator::isAllocated(uint64_t address, size_t bytes) {
   auto found = allocations.lower_bound(address);

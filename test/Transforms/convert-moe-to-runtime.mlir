@@ -3,6 +3,7 @@
 
 // The manifest lists the variants in increasing order, and only the weights in use.
 // CHECK:      llvm.mlir.global external constant @moe_manifest
+// CHECK-SAME:   "collectives":false
 // CHECK-SAME:   "inputs":[{"name":"hidden_states","type":"f32","width":4}]
 // CHECK-SAME:   "mesh":{"ep":1,"tokens":"replicated","tp":1}
 // CHECK-SAME:   "outputs":[{"name":"output","type":"f16","width":2}],"parameters":[],"pipelined_above":0,"target":"cpu","tasks":[]

@@ -143,7 +143,9 @@ Status moe_instance::connect(const Status &opened) {
     return fail("the module uses peer memory, but its ranks are on several "
                 "hosts; compile it with --ranks-per-node or --no-peer-memory");
   MOE_ASSIGN(bool sharesDevice, group->sharesDevice(device->getInfo().place));
-  MOE_ASSIGN(communicator, device->connect(*group, sharesDevice));
+  MOE_ASSIGN(communicator, data->manifest.usesCollectives
+                               ? device->connect(*group, sharesDevice)
+                               : device->connectForPeerMemory(*group));
   return executor->connect(*communicator);
 }
 

@@ -46,6 +46,10 @@ public:
                                                 bool sharesDevice) override {
     return connectWithNccl(*this, stream, group, sharesDevice, givenNccl);
   }
+  Result<std::unique_ptr<Communicator>>
+  connectForPeerMemory(Group &group) override {
+    return connectWithoutNccl(*this, stream, group);
+  }
   Result<Peers> adoptNccl(void *communicator) override {
     givenNccl = communicator;
     return findNcclPeers(*this, ordinal, stream, communicator);

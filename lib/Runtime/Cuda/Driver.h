@@ -224,6 +224,8 @@ Result<std::string> exportMemory(const Driver &driver, void *memory);
 /// Fails if the current context's GPU has no access to the memory's.
 Result<Buffer> importMemory(const Driver &driver, const std::string &exported);
 
+Result<std::unique_ptr<Communicator>>
+connectWithoutNccl(Device &device, Stream &stream, Group &group);
 /// Makes a communicator of its own unless one is `given`.
 Result<std::unique_ptr<Communicator>>
 connectWithNccl(Device &device, Stream &stream, Group &group, bool sharesDevice,

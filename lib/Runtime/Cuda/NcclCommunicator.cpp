@@ -6,8 +6,8 @@
 //===----------------------------------------------------------------------===//
 
 #include "Runtime/Cuda/Nccl.h"
+#include "Runtime/Cuda/PeerCommunicator.h"
 #include "Runtime/Cuda/SharedGpu.h"
-#include "Runtime/GroupCommunicator.h"
 
 #include <array>
 #include <unistd.h>
@@ -17,16 +17,13 @@ using namespace moert::cuda;
 
 namespace {
 
-class NcclCommunicator : public GroupCommunicator {
+class NcclCommunicator : public PeerCommunicator {
 public:
   NcclCommunicator(Device &device, Stream &main, Group &group, const Nccl &nccl)
-      : GroupCommunicator(device, group), main(main), driver(main.driver),
-        nccl(nccl) {}
+      : PeerCommunicator(device, main, group), nccl(nccl) {}
   ~NcclCommunicator() override;
 
-  Status open(Handle given);
-  Status beginChunk(int64_t groupTokens) override;
-  Status endForward() override;
+  Status join(Handle given);
   Status start(const Collective &collective) override;
   Status await(int half) override;
 
@@ -37,11 +34,6 @@ private:
   }
   /// The stream of the collectives.
   Handle getLane() const { return main.isForeign ? main.handle : side; }
-  /// NCCL keeps its own operations in order, but nothing else would keep two
-  /// streams' forwards from using the symmetric memory at once.
-  bool ordersForwards() const {
-    return hasSymmetricMemory && !driver.isCapturing(main.handle);
-  }
   /// Marks the work on `stream` so far, and makes later work follow a mark.
   /// With one stream, neither is needed.
   Status mark(Handle event, Handle stream);
@@ -49,22 +41,12 @@ private:
   Status create();
   Status enqueue(const Collective &collective, const Transfer &transfer);
 
-  Result<std::string> publish(void *memory) override {
-    hasSymmetricMemory = true;
-    return exportMemory(driver, memory);
-  }
-  Result<Buffer> reach(const std::string &published) override;
-
-  Stream &main;
-  const Driver &driver;
   const Nccl &nccl;
   Handle side = nullptr;
   Handle lastKernel = nullptr;
   std::array<Handle, kNumHalves> lastCollectives{};
-  Handle lastForward = nullptr;
   Handle communicator = nullptr;
   bool ownsCommunicator = false;
-  bool hasSymmetricMemory = false;
 };
 
 } // namespace
@@ -99,10 +81,11 @@ Status NcclCommunicator::create() {
   return connected;
 }
 
-Status NcclCommunicator::open(Handle given) {
+Status NcclCommunicator::join(Handle given) {
+  MOE_TRY(open());
   MOE_TRY(driver.check(driver.createStream(&side, kNonBlocking), "connecting"));
-  for (Handle *made : {&lastKernel, &lastCollectives.front(),
-                       &lastCollectives.back(), &lastForward})
+  for (Handle *made :
+       {&lastKernel, &lastCollectives.front(), &lastCollectives.back()})
     MOE_TRY(
         driver.check(driver.createEvent(made, kWithoutTiming), "connecting"));
   communicator = given;
@@ -118,35 +101,17 @@ Status NcclCommunicator::open(Handle given) {
 }
 
 NcclCommunicator::~NcclCommunicator() {
-  main.watch = nullptr;
   // Destroying waits for collectives, which a stopped rank never ends.
   if (!group.check().ok())
     return;
   if (ownsCommunicator)
     nccl.destroy(communicator);
-  for (Handle made : {lastKernel, lastCollectives.front(),
-                      lastCollectives.back(), lastForward})
+  for (Handle made :
+       {lastKernel, lastCollectives.front(), lastCollectives.back()})
     if (made)
       driver.destroyEvent(made);
   if (side)
     driver.destroyStream(side);
-}
-
-Status NcclCommunicator::beginChunk(int64_t groupTokens) {
-  // NCCL makes the primary context current, whose default stream is another.
-  if (main.isForeign && main.isDefault())
-    return fail("with several ranks, only the primary context's default stream "
-                "can be used; create a stream in the green context");
-  if (ordersForwards())
-    MOE_TRY(driver.check(driver.orderAfter(main.handle, lastForward, 0),
-                         "ordering forwards"));
-  return GroupCommunicator::beginChunk(groupTokens);
-}
-
-Status NcclCommunicator::endForward() {
-  return driver.check(
-      ordersForwards() ? driver.recordEvent(lastForward, main.handle) : 0,
-      "ordering forwards");
 }
 
 Status NcclCommunicator::mark(Handle event, Handle stream) {
@@ -218,15 +183,6 @@ Status NcclCommunicator::await(int half) {
   return follow(main.handle, lastCollectives[half]);
 }
 
-Result<Buffer> NcclCommunicator::reach(const std::string &published) {
-  Result<Buffer> memory = importMemory(driver, published);
-  if (!memory.ok())
-    return fail(memory.error().message,
-                "; for GPUs without peer access, "
-                "compile the module with --no-peer-memory");
-  return memory;
-}
-
 Result<std::unique_ptr<Communicator>>
 cuda::connectWithNccl(Device &device, Stream &stream, Group &group,
                       bool sharesDevice, Handle given) {
@@ -239,7 +195,7 @@ cuda::connectWithNccl(Device &device, Stream &stream, Group &group,
   MOE_TRY(group.agree("loading NCCL", nccl.getStatus()));
   auto communicator =
       std::make_unique<NcclCommunicator>(device, stream, group, **nccl);
-  MOE_TRY(communicator->open(given));
+  MOE_TRY(communicator->join(given));
   return communicator;
 }
 
