@@ -112,6 +112,23 @@ def make_integer_format(bits: int, group_size: int | None, **settings: Any) -> F
     return Format(codec="int4" if bits == 4 else "int8", block=block, **settings)
 
 
+def make_gptq(config: Any, bits: int) -> Weights:
+    """For a symmetric config."""
+    suffixes = {"": "qweight", "_scales": "scales"}
+    if config.desc_act and config.group_size != -1:
+        suffixes["_groups"] = "g_idx"
+    format = make_integer_format(bits, config.group_size)
+    return Weights("GPTQ", format, suffixes, is_transposed=True)
+
+
+def make_awq(config: Any) -> Weights:
+    if not config.zero_point:
+        raise Unsupported("its AWQ quantisation has no zero points")
+    format = make_integer_format(config.weight_bits, config.group_size, packing="awq")
+    suffixes = {"": "qweight", "_scales": "scales", "_zeros": "qzeros"}
+    return Weights("AWQ", format, suffixes, is_transposed=True)
+
+
 def find_wna16(method: Any, layer: Any) -> Weights:
     """GPTQ and AWQ that Marlin refuses. The engine's loader has converted them to bytes."""
     config = method.quant_config

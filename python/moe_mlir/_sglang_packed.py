@@ -18,6 +18,8 @@ from moe_mlir._engine_weights import (
     PACKED_SUFFIXES,
     Weights,
     find_wna16,
+    make_awq,
+    make_gptq,
     make_integer_format,
     make_modelopt_nvfp4,
 )
@@ -92,20 +94,11 @@ def _find_compressed_wna16(scheme: Any, layer: Any) -> Weights:
 
 def _find_gptq(scheme: Any, layer: Any) -> Weights:
     """SGLang gives Marlin only symmetric GPTQ, also from AutoRound."""
-    config, suffixes = scheme.quant_config, {"": "qweight", "_scales": "scales"}
-    if config.desc_act:
-        suffixes["_groups"] = "g_idx"
-    format = make_integer_format(config.weight_bits, config.group_size)
-    return Weights("GPTQ", format, suffixes, is_transposed=True)
+    return make_gptq(scheme.quant_config, scheme.quant_config.weight_bits)
 
 
 def _find_awq(scheme: Any, layer: Any) -> Weights:
-    config = scheme.quant_config
-    if not config.zero_point:
-        raise Unsupported("its AWQ quantisation has no zero points")
-    format = make_integer_format(config.weight_bits, config.group_size, packing="awq")
-    suffixes = {"": "qweight", "_scales": "scales", "_zeros": "qzeros"}
-    return Weights("AWQ", format, suffixes, is_transposed=True)
+    return make_awq(scheme.quant_config)
 
 
 def _find_compressed_int4_with_fp8(scheme: Any, layer: Any) -> Weights:

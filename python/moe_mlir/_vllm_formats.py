@@ -17,6 +17,8 @@ from moe_mlir._engine_weights import (
     PACKED_SUFFIXES,
     Weights,
     find_wna16,
+    make_awq,
+    make_gptq,
     make_integer_format,
     make_modelopt_nvfp4,
 )
@@ -115,29 +117,17 @@ def _find_gpt_oss_mxfp4(method: Any, layer: Any) -> Weights:
     return _find_mxfp4(method, layer)
 
 
-def _make_integers(bits: int, group_size: int | None, **settings: Any) -> Format:
-    _check_16_bit_inputs()
-    return make_integer_format(bits, group_size, **settings)
-
-
 def _find_gptq(method: Any, layer: Any) -> Weights:
     config = method.quant_config
     if not config.is_sym:
         raise Unsupported("its GPTQ quantisation is asymmetric")
-    suffixes = {"": "qweight", "_scales": "scales"}
-    if config.desc_act and config.group_size != -1:
-        suffixes["_groups"] = "g_idx"
-    format = _make_integers(config.quant_type.size_bits, config.group_size)
-    return Weights("GPTQ", format, suffixes, is_transposed=True)
+    _check_16_bit_inputs()
+    return make_gptq(config, config.quant_type.size_bits)
 
 
 def _find_awq(method: Any, layer: Any) -> Weights:
-    config = method.quant_config
-    if not config.zero_point:
-        raise Unsupported("its AWQ quantisation has no zero points")
-    format = _make_integers(config.weight_bits, config.group_size, packing="awq")
-    suffixes = {"": "qweight", "_scales": "scales", "_zeros": "qzeros"}
-    return Weights("AWQ", format, suffixes, is_transposed=True)
+    _check_16_bit_inputs()
+    return make_awq(method.quant_config)
 
 
 def _find_wna16(method: Any, layer: Any) -> Weights:
@@ -154,7 +144,8 @@ def _find_compressed_wna16(method: Any, layer: Any) -> Weights:
         suffixes["_zeros"] = "weight_zero_point"
     if scheme.actorder in ("group", "dynamic"):
         suffixes["_groups"] = "weight_g_idx"
-    format = _make_integers(scheme.num_bits, method.group_size)
+    _check_16_bit_inputs()
+    format = make_integer_format(scheme.num_bits, method.group_size)
     label = f"W{scheme.num_bits}A16"
     return Weights(label, format, suffixes, layer.w13_weight_packed.is_transposed)
 
