@@ -114,6 +114,7 @@ def test_quantised_schedules_assemble(assemble, name, shape, operands):
 def test_largest_tiles_that_quantise_their_output_assemble(assemble, conversion):
     """Their consumers dequantise weights too, which leaves the fewest registers to spare."""
     options = ["--quantize", conversion, "--tokens", 8192]
+    options += ["--schedule", "gate_up.tile_rows=160 gate_up.tile_columns=256"]
     ptx, _ = assemble(GRID["mixtral-8x7b"], *options, only="gate_up")
     assert "m64n160k16" in ptx
 
