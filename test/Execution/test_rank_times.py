@@ -39,6 +39,12 @@ def test_text_has_each_rank(cpu, tmp_path):
     assert re.search(r"alone: [\d.]+ [\d.]+ us; a batch's slowest [\d.]+ us", result.stdout)
 
 
+def test_explain_runs_the_layer_too(cpu, tmp_path):
+    options = ["--ranks", 2, "--tokens", 4, "--time-ranks", "--quick", "--explain"]
+    (result,) = cpu.report(SHAPE.write_config(tmp_path), *options)["runs"]
+    assert len(result["rank_times"]["means_us"]) == 2
+
+
 @pytest.mark.parametrize("options", [[], ["--ranks", 2, "--solo", "--bench"]])
 def test_it_needs_the_other_ranks(cpu, options):
     assert "--time-ranks needs several ranks" in cpu.refuse(EXAMPLE, "--time-ranks", *options)

@@ -102,7 +102,7 @@ struct Options {
   }
   /// Whether there is anything to check, time, write or record.
   bool needsResult() const {
-    return check || bench || measuresPlans || !output.empty() ||
+    return check || bench || timesRanks || measuresPlans || !output.empty() ||
            !recordRouting.empty() || !recordLoads.empty();
   }
 };
