@@ -161,8 +161,6 @@ struct Manifest {
   bool isPipelined(int64_t chunkTokens) const {
     return pipelinedAbove > 0 && chunkTokens > pipelinedAbove;
   }
-  /// The variants that a chunk runs: its own, or one for each half.
-  std::vector<const Variant *> listVariants(int64_t chunkTokens) const;
   /// The first variant that `numTokens` tokens run.
   const Variant *findVariant(int64_t numTokens) const;
   /// The one that serves `numTokens` tokens at once.

@@ -186,27 +186,20 @@ const Manifest::Variant &Manifest::getVariantFor(int64_t numTokens) const {
   return variants.back();
 }
 
-std::vector<const Manifest::Variant *>
-Manifest::listVariants(int64_t chunkTokens) const {
-  if (!isPipelined(chunkTokens))
-    return {&getVariantFor(chunkTokens)};
-  return {&getVariantFor(chunkTokens - chunkTokens / 2),
-          &getVariantFor(chunkTokens / 2)};
-}
-
 const Manifest::Variant *Manifest::findVariant(int64_t numTokens) const {
   int64_t chunk = std::min(numTokens, variants.back().maxTokens);
   return &getVariantFor(isPipelined(chunk) ? chunk - chunk / 2 : chunk);
 }
 
 bool Manifest::isCapturable(int64_t numTokens) const {
+  auto isCapturableChunk = [&](int64_t count) {
+    return findVariant(count)->isCapturable &&
+           (!isPipelined(count) || getVariantFor(count / 2).isCapturable);
+  };
   int64_t chunk = variants.back().maxTokens;
-  int64_t first = std::min(numTokens, chunk);
-  for (int64_t count : {first, numTokens % chunk ? numTokens % chunk : first})
-    for (const Variant *variant : listVariants(count))
-      if (!variant->isCapturable)
-        return false;
-  return true;
+  int64_t rest = numTokens % chunk;
+  return isCapturableChunk(std::min(numTokens, chunk)) &&
+         (rest == 0 || isCapturableChunk(rest));
 }
 
 int64_t Manifest::getSymmetricBytes() const {
