@@ -7,10 +7,11 @@
 using namespace mlir;
 using namespace mlir::moe;
 
-StageLayout::StageLayout(const GemmTiling &tiling, const MmaTypes &types)
+StageLayout::StageLayout(const GemmTiling &tiling, const MmaTypes &types,
+                         int64_t rowsAlignment)
     : weightBytes(tiling.tileColumns / kPanelRows *
                   types.getPanelBytes(tiling.tileK)),
-      rowsOffset(moert::roundUp(weightBytes, 8 * kSliceBytes)),
+      rowsOffset(moert::roundUp(weightBytes, rowsAlignment)),
       stageBytes(rowsOffset +
                  tiling.tileK * tiling.getBlockRows() * types.getRowBytes()) {}
 

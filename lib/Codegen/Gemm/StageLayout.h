@@ -27,10 +27,11 @@ constexpr int64_t kPanelSliceBytes = kPanelRows * kSliceBytes;
 
 /// In bytes.
 struct StageLayout {
-  StageLayout(const GemmTiling &tiling, const MmaTypes &types);
+  StageLayout(const GemmTiling &tiling, const MmaTypes &types,
+              int64_t rowsAlignment);
 
   int64_t weightBytes;
-  /// The rows follow the weights, where the swizzle starts anew.
+  /// The rows follow the weights.
   int64_t rowsOffset;
   int64_t stageBytes;
 };

@@ -87,15 +87,21 @@ static std::string findViolation(const Schedule &schedule,
   return {};
 }
 
-/// ptxas keeps more partial sums than the count of registers allows for, the
-/// more so the longer a step is.
+/// Where ptxas needs more than the count of registers allows for.
 static bool maySpill(const Schedule &schedule, const MmaTypes &types) {
-  constexpr int64_t kMostSums = 64;
-  return types.getPromotionDepth() &&
-         schedule.getFragments().getNumAccumulators() *
-                 llvm::divideCeilSigned(schedule.tileK,
-                                        2 * types.getSliceDepth()) >
-             kMostSums;
+  int64_t sums = schedule.getFragments().getNumAccumulators();
+  // It keeps more partial sums, the longer a step is.
+  if (types.getPromotionDepth())
+    return sums * llvm::divideCeilSigned(schedule.tileK,
+                                         2 * types.getSliceDepth()) >
+           64;
+  if (!types.passesRegisters())
+    return false;
+  // It decodes far ahead in a deep stage. With more than two stages, the copies
+  // are spread out, and keep their addresses for longer.
+  return schedule.tileK > types.getLeastStageDepth()
+             ? sums > 96
+             : schedule.stages > 2 && schedule.getNumRegisters(types) >= 200;
 }
 
 /// Those of a block.

@@ -43,19 +43,24 @@ struct Step {
            kBytesPerCycle;
   }
 
+  double inDecoding() const {
+    constexpr double kCyclesPerRegister = 5.3;
+    return types.passesRegisters()
+               ? panels * real(s.warpsM) * terms * rowBytes / 8 *
+                     kCyclesPerRegister * getDecodingFactor(types)
+               : 0;
+  }
+
   double inSchedulers() const {
     /// An MMA keeps other instructions from their operands.
-    constexpr double kCyclesPerMma = 4.8;
-    constexpr double kCyclesPerRegister = 5.2;
-    constexpr double kCyclesPerCopy = 3;
-    constexpr double kLoopCycles = 25;
+    constexpr double kCyclesPerMma = 4.7;
+    constexpr double kCyclesPerCopy = 2.5;
+    constexpr double kLoopCycles = 23;
     double cycles =
         kCyclesPerMma * mmas + kLoopCycles * real(s.getNumWarpgroups()) +
         kCyclesPerCopy * (weightBytes + real(s.tileRows) * rowBytes) /
             (kWarpgroupSize * kChunkBytes);
-    if (types.passesRegisters())
-      cycles += panels * real(s.warpsM) * terms * rowBytes / 8 *
-                kCyclesPerRegister * getDecodingFactor(types);
+    cycles += inDecoding();
     // A sum takes a product of scales and an fma, and an integer a conversion.
     if (int64_t group = types.getPromotionDepth())
       cycles += panels * work.expected.width / 2 * real(s.tileK) / real(group) *
@@ -64,17 +69,17 @@ struct Step {
   }
 
   double inL2() const {
-    constexpr double kL2BytesPerCycle = 110;
+    constexpr double kL2BytesPerCycle = 150;
     return copiedBytes / kL2BytesPerCycle;
   }
 
   /// What a block waits for by itself, which other blocks can hide: its copies,
   /// or its barrier and a chain of MMAs.
   double inLatency() const {
-    constexpr double kCopyLatency = 890;
-    constexpr double kLatencyPerByte = 0.014;
-    constexpr double kMmaLatency = 47;
-    constexpr double kBarrierLatency = 120;
+    constexpr double kCopyLatency = 930;
+    constexpr double kLatencyPerByte = 0.013;
+    constexpr double kMmaLatency = 52;
+    constexpr double kBarrierLatency = 81;
     return std::max(
         (kCopyLatency + kLatencyPerByte * copiedBytes) / real(s.stages - 1),
         kBarrierLatency + rowBytes / kStepBytes * terms * kMmaLatency);
@@ -85,11 +90,13 @@ struct Step {
 BlockCost sm80::estimateBlocks(const Schedule &s, const Workload &work,
                                const moert::GpuDevice &device) {
   /// A scheduler with one warp stalls wherever that does.
-  constexpr double kLoneFactor = 0.19;
-  constexpr double kBarrierCycles = 35;
-  constexpr double kTileCycles = 530;
+  constexpr double kLoneFactor = 0.21;
+  constexpr double kBarrierCycles = 22;
+  /// After a barrier all warps decode, and only another block has MMAs to run.
+  constexpr double kBareDecodingShare = 0.17;
+  constexpr double kTileCycles = 360;
   constexpr double kEpilogueFactor = 1.2;
-  constexpr double kDynamicTail = 0.36;
+  constexpr double kDynamicTail = 0.5;
 
   Step step{s, work};
   double blocks = std::min(real(s.occupancy), std::ceil(work.waves - 1e-3));
@@ -103,7 +110,8 @@ BlockCost sm80::estimateBlocks(const Schedule &s, const Workload &work,
       overlap({stalls * overlap({step.inTensorCores(device),
                                  step.inSharedMemory(), step.inSchedulers()}),
                step.inL2(), step.inLatency() / blocks}) +
-      kBarrierCycles / blocks;
+      kBarrierCycles / blocks +
+      (blocks == 1 ? kBareDecodingShare * step.inDecoding() : 0);
   double epilogue = kTileCycles + kEpilogueFactor * getEpilogueCycles(work) *
                                       work.expected.width * step.panels / 2 /
                                       std::min(warpsPerScheduler, 2.0);

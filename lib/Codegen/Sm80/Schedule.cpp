@@ -125,7 +125,7 @@ int64_t Schedule::getSharedRoom(const moert::GpuArch &arch) const {
 }
 
 SharedLayout::SharedLayout(const Schedule &s, const MmaTypes &types)
-    : StageLayout(s, types),
+    : StageLayout(s, types, /*rowsAlignment=*/kSliceBytes),
       stagingBytes(s.getFragments().getStagingBytes(types)),
       scalesOffset(stageBytes), scales(s, types),
       stageStride(moert::roundUp(std::max(scalesOffset + scales.stageBytes,

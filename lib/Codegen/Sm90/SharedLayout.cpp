@@ -6,7 +6,9 @@
 using namespace mlir::moe;
 
 sm90::SharedLayout::SharedLayout(const Schedule &s, const MmaTypes &types)
-    : StageLayout(s, types), stagingOffset(s.stages * stageBytes),
+    // wgmma takes the swizzle from the address.
+    : StageLayout(s, types, /*rowsAlignment=*/8 * kSliceBytes),
+      stagingOffset(s.stages * stageBytes),
       stagingBytesPerConsumer(s.getFragments().getStagingBytes(types)),
       scalesOffset(stagingOffset + s.consumers * stagingBytesPerConsumer),
       scales(s, types),
