@@ -130,6 +130,24 @@ void Exchange::storeCompacted(Val values, Val keep, Value buffer, Val token) {
           (column >= b.reduce(Kind::ADD, ones)) & (column < width));
 }
 
+/// Finding a rank's copy takes a load, which cannot move before a store. So
+/// several are found at once.
+void moe::emitStoreOnAllRanks(HostFunction &host, Val values, Value buffer,
+                              ArrayRef<Val> indices) {
+  TileBuilder &b = host.builder();
+  int64_t numRanks = host.mesh().getNumRanks();
+  int64_t together = 8;
+  while (numRanks % together != 0)
+    --together;
+  b.loop(b.i32(0), b.i32(numRanks), b.i32(together), [&](Val first) {
+    SmallVector<Value> copies;
+    for (int64_t rank : llvm::seq(together))
+      copies.push_back(host.onRank(buffer, first + rank));
+    for (Value copy : copies)
+      b.store(values, copy, indices);
+  });
+}
+
 void moe::emitSignal(HostFunction &host) {
   TileBuilder &b = host.builder();
   b.kernel("signal", b.fixed(1), 1, [&](Val) {
@@ -216,10 +234,11 @@ Plan Exchange::sendToPlaces() {
   trip.numRows = places;
 
   forEachRun(group, [&](const Run &run) {
+    auto getPlace = [&](Val block) { return block * group.emit() + run.row; };
     auto put = [&](Val values, unsigned index, Val rank) {
       Val block = isDirect ? host.position(Axis::All) : rank;
       b.store(values, isDirect ? host.onRank(boxes[index], rank) : boxes[index],
-              {block * group.emit() + run.row, run.column});
+              {getPlace(block), run.column});
     };
     Val exists = run.row < tokens.emit();
     Val found = findDestinations(run.row, exists);
@@ -240,8 +259,13 @@ Plan Exchange::sendToPlaces() {
     b.when(run.column < getWidth(op.getIds().getType()), [&] {
       Val ids = b.load(host.bufferOf(op.getIds()), {run.row, run.column},
                        run.length, exists);
+      ids = select(exists, ids, b.i32(-1));
+      if (isDirect)
+        return emitStoreOnAllRanks(
+            host, ids, boxes[0],
+            {getPlace(host.position(Axis::All)), run.column});
       b.loop(b.i32(0), b.i32(numRanks), b.i32(1),
-             [&](Val rank) { put(select(exists, ids, b.i32(-1)), 0, rank); });
+             [&](Val rank) { put(ids, 0, rank); });
     });
     b.when(run.column == 0, [&] {
       storeCompacted(ranks * group.emit() + run.row, found, trip.choiceRow,

@@ -159,6 +159,10 @@ bool isPartOfReduction(HostFunction &host, FusedCombineOp op);
 /// in the buffer `own`.
 void emitJoin(HostFunction &host, Value own, const Extent &share, Value result);
 
+/// In a kernel, writes to every rank's copy of a part of symmetric memory.
+void emitStoreOnAllRanks(HostFunction &host, Val values, Value buffer,
+                         ArrayRef<Val> indices);
+
 /// Tells all ranks that this one's writes to them are done, and waits until
 /// they have told it the same.
 void emitSignal(HostFunction &host);

@@ -82,9 +82,7 @@ void Reduction::emitThroughPeerMemory() {
   };
   forEachRunOfPart([&](Val values, const Run &run) {
     Val row = locate(run.row, host.position(Axis::All), /*laterSignals=*/1);
-    b.loop(b.i32(0), b.i32(numRanks), b.i32(1), [&](Val rank) {
-      b.store(values, host.onRank(inbox, rank), {row, run.column});
-    });
+    emitStoreOnAllRanks(host, values, inbox, {row, run.column});
   });
   emitSignal(host);
   emitWait(host);
