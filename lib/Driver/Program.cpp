@@ -43,11 +43,10 @@ void Program::choose(size_t index) {
   compiled.clear();
 }
 
-void Program::setMeasured(size_t index, int64_t numTokens,
-                          double microseconds) {
+void Program::setMeasured(size_t index, BatchSize batch, double microseconds) {
   std::lock_guard<std::recursive_mutex> lock(mutex);
   for (Forecast &forecast : plans->candidates[index].forecasts)
-    if (forecast.tokens == numTokens)
+    if (forecast.isSameSize(batch))
       forecast.measured = microseconds;
 }
 

@@ -70,7 +70,7 @@ static std::vector<double> attributeTime(double total,
 }
 
 Result<Workload> execution::makeWorkload(Runner &runner, int64_t numTokens,
-                                         BatchSource getBatch) {
+                                         BatchSource getBatch, bool hasCost) {
   const Model &model = runner.model;
   Workload workload{numTokens, {}};
   int64_t numForwards = numTokens > 0 ? countForwards(runner, numTokens) : 0;
@@ -78,7 +78,7 @@ Result<Workload> execution::makeWorkload(Runner &runner, int64_t numTokens,
     // The loopback communicator repeats what the first forward received.
     Batch batch = getBatch(runner.options.solo ? 0 : i);
     MOE_ASSIGN(workload.inputs.emplace_back(), runner.upload(batch));
-    if (!runner.ranks.leads())
+    if (!hasCost || !runner.ranks.leads())
       continue;
     MOE_ASSIGN(auto cost, measureCost(*model.module, *model.weights,
                                       batch.getValues(), numTokens));

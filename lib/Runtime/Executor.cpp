@@ -2,6 +2,7 @@
 
 #include "MoeRuntime/Executor.h"
 
+#include "MoeRuntime/Halves.h"
 #include "MoeRuntime/Rounding.h"
 
 #include <algorithm>
@@ -313,9 +314,11 @@ Status Executor::forward(const ForwardArguments &arguments) {
     if (communicator)
       MOE_TRY(communicator->beginChunk(group));
     if (manifest.isPipelined(group)) {
-      prepare(parts[0], arguments, first, own - own / 2, group - group / 2, 0);
-      prepare(parts[1], arguments, first + own - own / 2, own / 2, group / 2,
-              manifest.findVariant(group)->workspaceBytes);
+      Halves owns(own);
+      Halves groups(group);
+      prepare(parts[0], arguments, first, owns.first, groups.first, 0);
+      prepare(parts[1], arguments, first + owns.first, owns.second,
+              groups.second, manifest.findVariant(group)->workspaceBytes);
       MOE_TRY(runHalves(arguments.maxLaunches));
       continue;
     }

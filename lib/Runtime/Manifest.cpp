@@ -2,6 +2,7 @@
 
 #include "MoeRuntime/Manifest.h"
 
+#include "MoeRuntime/Halves.h"
 #include "MoeRuntime/Json.h"
 
 #include "MoeTarget/GemmUnit.h"
@@ -188,13 +189,14 @@ const Manifest::Variant &Manifest::getVariantFor(int64_t numTokens) const {
 
 const Manifest::Variant *Manifest::findVariant(int64_t numTokens) const {
   int64_t chunk = std::min(numTokens, variants.back().maxTokens);
-  return &getVariantFor(isPipelined(chunk) ? chunk - chunk / 2 : chunk);
+  return &getVariantFor(isPipelined(chunk) ? Halves(chunk).first : chunk);
 }
 
 bool Manifest::isCapturable(int64_t numTokens) const {
   auto isCapturableChunk = [&](int64_t count) {
     return findVariant(count)->isCapturable &&
-           (!isPipelined(count) || getVariantFor(count / 2).isCapturable);
+           (!isPipelined(count) ||
+            getVariantFor(Halves(count).second).isCapturable);
   };
   int64_t chunk = variants.back().maxTokens;
   int64_t rest = numTokens % chunk;
@@ -227,6 +229,6 @@ int64_t Manifest::getWorkspaceBytes(int64_t maxTokens) const {
   };
   int64_t chunk = std::min(maxTokens, variants.back().maxTokens);
   return isPipelined(chunk) ? std::max(findLargest(pipelinedAbove),
-                                       2 * findLargest(chunk - chunk / 2))
+                                       2 * findLargest(Halves(chunk).first))
                             : findLargest(chunk);
 }

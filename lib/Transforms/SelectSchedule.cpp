@@ -1,6 +1,7 @@
 //===- SelectSchedule.cpp - Variants by token count, and their schedules --===//
 
 #include "MoeDialect/Transforms/Passes.h"
+#include "MoeRuntime/Halves.h"
 #include "Transforms/Layer.h"
 #include "Transforms/Scheduling/Search.h"
 
@@ -120,7 +121,8 @@ static SmallVector<int64_t> listParts(func::FuncOp layer, int64_t numTokens) {
   int64_t most = getPipelinedAbove(layer);
   if (most == 0 || numTokens <= most)
     return {numTokens};
-  return {numTokens - numTokens / 2, numTokens / 2};
+  moert::Halves halves(numTokens);
+  return {halves.first, halves.second};
 }
 
 /// On a GPU a variant serves token counts within a factor of two. A CPU has a

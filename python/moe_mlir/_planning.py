@@ -15,7 +15,7 @@ _TOKENS = ",".join(str(2**power) for power in range(14))
 
 class Curve(NamedTuple):
     name: str
-    tokens: list[int]
+    tokens: list[float]
     microseconds: list[float]
 
 
@@ -31,7 +31,7 @@ def forecast_best(config: str, ranks: int, flags: Sequence[PathLike]) -> list[Cu
     for plan in report["plans"]:
         if plan["verdict"].startswith("rejected"):
             continue
-        points = sorted((f["tokens"], f["modelled_total_us"]) for f in plan["forecasts"])
+        points = sorted((f["tokens"] * f["fill"], f["modelled_total_us"]) for f in plan["forecasts"])
         dispatcher = "mixed" if ", " in plan["dispatcher"] else plan["dispatcher"]
         name = f"ep={plan['ep']}, tp={plan['tp']}, {dispatcher}"
         curve = Curve(name, [point[0] for point in points], [point[1] for point in points])

@@ -58,6 +58,19 @@ def test_ranks_are_alike_under_tp_and_nearly_so_in_large_batches(forecast):
     assert 1 < times["compute_us"] / times["mean_compute_us"] < 1.03
 
 
+@pytest.mark.parametrize("layout", ["split", "replicated"])
+@pytest.mark.parametrize("ep", [8, 1])
+def test_ranks_without_a_token_add_no_experts(moe_run, qwen, ep, layout):
+    options = [*plan(8 // ep, ep, "all-gather"), "--token-layout", layout, "--tokens", "1,2,8"]
+    (candidate,) = moe_run.report(qwen, "--explain", *options)["plans"]
+    one, two, eight = candidate["forecasts"]
+    assert [one["fill"], eight["fill"]] == ([1 / 8, 1] if layout == "split" else [1, 1])
+    for tokens, times in ((2, two), (8, eight)):
+        more = count_experts_read(tokens, ep)[1] - count_experts_read(1, ep)[1]
+        expected = more * EXPERT_BYTES * ep / 8 / MEMORY_BYTES
+        assert times["compute_us"] - one["compute_us"] == pytest.approx(expected, rel=0.3)
+
+
 def test_one_token_prefers_tp(moe_run, qwen):
     assert moe_run.report(qwen, "--explain", "--ranks", 8, "--tokens", 1)["sharding"]["ep"] == 1
 

@@ -23,6 +23,7 @@ static Status findLeaders(const Layer &layer, driver::ProgramRequest request,
   int64_t limit = layer.getMaxTokens() ? layer.getMaxTokens() : kMostTokens;
   limit = std::min(limit, std::max(kMostTokens, chosen.chunkTokens));
   options.tokenCounts.clear();
+  request.routing.fills.clear();
   for (int64_t tokens = 1; tokens <= limit; tokens *= 2)
     options.tokenCounts.push_back(tokens);
   MOE_ASSIGN(ShardingPlan plan, replan(layer, request));

@@ -84,7 +84,7 @@ Run Job::describe(const moert::Manifest &manifest, int64_t count,
   llvm::replace(run.dispatcher, '_', '-');
   for (const moe::Forecast &forecast :
        report.plan->candidates[*report.plan->chosen].forecasts)
-    if (forecast.tokens == groupTokens)
+    if (forecast.isSameSize({groupTokens, options.layout.getFill(count)}))
       run.forecast = forecast;
   return run;
 }
@@ -102,7 +102,8 @@ Status Job::measure(Run &run) {
     return {};
   auto [workload, isNew] = workloads.try_emplace(count);
   if (isNew) {
-    MOE_ASSIGN(workload->second, makeWorkload(*runner, count, batches));
+    MOE_ASSIGN(workload->second,
+               makeWorkload(*runner, count, batches, options.bench));
   }
   if (options.bench) {
     MOE_ASSIGN(run.bench, bench(*runner, workload->second, options.quick));

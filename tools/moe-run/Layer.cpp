@@ -95,6 +95,7 @@ Status Layer::load(mlir::MLIRContext &context, llvm::SourceMgr &sources) {
 Result<driver::ProgramRequest>
 Layer::makeRequest(llvm::ArrayRef<int64_t> counts) const {
   driver::ProgramRequest request{options.sharding};
+  request.routing = {model.numExperts, loads};
   if (options.countsAllLayers)
     request.sharding.residentLayers =
         std::max<int64_t>(1, static_cast<int64_t>(model.moeLayers.size()));
@@ -107,10 +108,10 @@ Layer::makeRequest(llvm::ArrayRef<int64_t> counts) const {
                                              : "moe.max_tokens",
                   " is ", getMaxTokens());
     request.sharding.tokenCounts.push_back(most);
+    request.routing.fills.push_back(options.layout.getFill(count));
   }
   if (!placements.empty() || !options.recordLoads.empty())
     request.numSlots = placements.empty() ? 0 : placements[0].getNumSlots();
-  request.routing = {model.numExperts, loads};
   if (!placements.empty())
     request.routing.slots = placements[0].slots;
   return request;

@@ -29,6 +29,7 @@ json::Object moerun::toJson(const Sharding &sharding) {
 
 json::Object moerun::toJson(const Forecast &forecast) {
   json::Object object{{"tokens", forecast.tokens},
+                      {"fill", forecast.fill},
                       {"compute_us", forecast.compute},
                       {"mean_compute_us", forecast.meanCompute},
                       {"modelled_link_us", forecast.link},
@@ -131,7 +132,8 @@ void moerun::printDetails(llvm::raw_ostream &os, const ShardingPlan &plan) {
                   candidate.workspaceBytes / kMebibyte)
        << "    tokens  compute us     link us    total us    traffic KiB\n";
     for (const Forecast &f : candidate.forecasts)
-      os << formatv("  {0,8}{1,12:f1}{2,12:f1}{3,12:f1}{4,15:f1}\n", f.tokens,
-                    f.compute, f.link, f.total, f.traffic.getBytes() / 1024);
+      os << formatv("  {0,8}{1,12:f1}{2,12:f1}{3,12:f1}{4,15:f1}\n",
+                    f.describeTokens(), f.compute, f.link, f.total,
+                    f.traffic.getBytes() / 1024);
   }
 }

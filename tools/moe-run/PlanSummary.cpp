@@ -40,7 +40,7 @@ static void printTable(raw_ostream &os, Ranking ranking) {
   constexpr size_t kMostRows = 8;
   os << formatv("\n{0,-30}", "Tokens of a rank:");
   for (const Forecast &forecast : getColumns(*ranking[0]))
-    os << formatv("{0,9}", forecast.tokens);
+    os << formatv("{0,9}", forecast.describeTokens());
   os << "  Relative\n";
   for (auto [index, own] : llvm::enumerate(ranking.take_front(kMostRows))) {
     os << formatv("{0,2} {1,-27}", index + 1, getName(own->sharding));
@@ -92,8 +92,8 @@ static void printReason(raw_ostream &os, Ranking ranking) {
   bool isByKernels = other.compute - own.compute > otherWait - ownWait;
   os << formatv("It leads {0} most at {1} token{2}, where its {3} {4:f1} us "
                 "against {5:f1}.\n",
-                getName(second.sharding), own.tokens,
-                own.tokens == 1 ? "" : "s",
+                getName(second.sharding), own.describeTokens(),
+                own.isSameSize({1}) ? "" : "s",
                 isByKernels ? "busiest rank computes for" : "transfers add",
                 isByKernels ? own.compute : ownWait,
                 isByKernels ? other.compute : otherWait);

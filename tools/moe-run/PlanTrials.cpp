@@ -20,16 +20,11 @@ static Status changeProgram(RankGroup &ranks,
 
 /// A forward takes as long as its slowest rank.
 static Result<double> findLongest(RankGroup &ranks, double own) {
-  std::string bytes(sizeof(own), '\0');
-  std::memcpy(bytes.data(), &own, sizeof(own));
-  MOE_ASSIGN(auto all, ranks.group->shareWithAll("comparing times", bytes));
+  std::vector<double> times(ranks.layout.numRanks);
+  times[ranks.getRank()] = own;
+  MOE_TRY(ranks.addUp(times));
   // No clock is finer, and ratios need times above 0.
-  double longest = 1e-3;
-  for (const std::string &other : all) {
-    std::memcpy(&own, other.data(), sizeof(own));
-    longest = std::max(longest, own);
-  }
-  return longest;
+  return std::max(1e-3, *llvm::max_element(times));
 }
 
 /// Ranks on unlike GPUs could rank the plans differently, so rank 0 decides.
@@ -65,11 +60,15 @@ Status moerun::measurePlans(Layer &layer, Runner &runner, const Inputs &inputs,
       auto batches = [&](int64_t number) {
         return inputs.getBatch(count, number);
       };
-      MOE_ASSIGN(auto workload, makeWorkload(runner, count, batches));
+      MOE_ASSIGN(auto workload,
+                 makeWorkload(runner, count, batches, /*hasCost=*/true));
       MOE_ASSIGN(auto result, bench(runner, workload, /*quick=*/true));
       MOE_ASSIGN(double time, findLongest(ranks, result.median));
       MOE_TRY(changeProgram(ranks, [&] {
-        program.setMeasured(index, ranks.layout.getGroupTokens(count), time);
+        program.setMeasured(
+            index,
+            {ranks.layout.getGroupTokens(count), ranks.layout.getFill(count)},
+            time);
       }));
     }
   }

@@ -39,7 +39,7 @@ public:
   /// compiled for another.
   void choose(size_t index);
   /// Notes what a forward has taken under that candidate.
-  void setMeasured(size_t index, int64_t numTokens, double microseconds);
+  void setMeasured(size_t index, BatchSize batch, double microseconds);
 
   /// These need a plan, and fail if it has found no sharding. All calls of
   /// `compile` must have the same options, but for the forced schedule.

@@ -26,9 +26,9 @@ struct Workload {
   LayerCost cost{0, 0};
 };
 
-/// `getBatch` gives the input of each forward.
+/// `getBatch` gives the input of each forward. Only `bench` needs the cost.
 Result<Workload> makeWorkload(Runner &runner, int64_t numTokens,
-                              BatchSource getBatch);
+                              BatchSource getBatch, bool hasCost);
 
 /// `quick` takes the fewest replays, and leaves the kernels' times out. So do
 /// several ranks, which must all make the same calls.

@@ -24,6 +24,13 @@ struct BatchLayout {
   int64_t getGroupTokens(int64_t count) const {
     return *llvm::max_element(shareOut(count));
   }
+  /// The mean rank's share of that.
+  double getFill(int64_t count) const {
+    return splitsTokens && count > 0
+               ? static_cast<double>(count) /
+                     static_cast<double>(numRanks * getGroupTokens(count))
+               : 1;
+  }
 };
 
 /// One rank's view of them all: their link, their hosts and devices, and their

@@ -46,9 +46,21 @@ struct Traffic {
   }
 };
 
-/// One forward with `tokens` on each rank. Times are in microseconds.
-struct Forecast {
+/// The size of a batch. Split tokens may be uneven, or fewer than the ranks.
+struct BatchSize {
+  /// The most that any rank has, and the mean rank's share of that.
   int64_t tokens = 0;
+  double fill = 1;
+
+  bool isSameSize(const BatchSize &other) const {
+    return tokens == other.tokens && fill == other.fill;
+  }
+  /// The tokens of a rank, as a fraction if some ranks have none.
+  std::string describeTokens() const;
+};
+
+/// One forward. Times are in microseconds.
+struct Forecast : BatchSize {
   /// Of the busiest rank, which all wait for, and of the average one under
   /// uniform routing.
   double compute = 0;
@@ -59,7 +71,7 @@ struct Forecast {
   double total = 0;
   /// Of a whole forward on the ranks at hand, if it has been timed.
   std::optional<double> measured{};
-  Traffic traffic;
+  Traffic traffic{};
 };
 
 struct Candidate {
@@ -109,6 +121,8 @@ struct ExpectedRouting {
   std::vector<int64_t> loads{};
   /// Each slot's expert, or -1; none if the experts are in order.
   std::vector<int64_t> slots{};
+  /// `BatchSize::fill` for each of the token counts; none if all are 1.
+  std::vector<double> fills{};
 };
 
 /// The layout that `options` name or imply. Fails on an unknown or a

@@ -3,6 +3,7 @@
 #include "Transforms/Sharding/Forecaster.h"
 
 #include "MoeDialect/Tile/Tile.h"
+#include "MoeRuntime/Halves.h"
 #include "Transforms/Layer.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -110,10 +111,14 @@ static RoutingShape describeRouting(FusedGemmOp op, int64_t numTokens,
                                     const ExpectedRouting &routing) {
   PlanShape plan = *getPlanShape(op.getPlan());
   int64_t ep = std::llround(1 / plan.share);
-  RoutingShape shape{getMaxTokensOf(op, numTokens), plan.topK,
-                     routing.numExperts ? routing.numExperts
-                                        : plan.numGroups * ep,
-                     plan.numGroups, ep};
+  int64_t places = getMaxTokensOf(op, numTokens);
+  RoutingShape shape{
+      places,
+      places,
+      plan.topK,
+      routing.numExperts ? routing.numExperts : plan.numGroups * ep,
+      plan.numGroups,
+      ep};
   auto routes = op->getBlock()->getOps<RouteOp>();
   if (!llvm::hasSingleElement(routes))
     return shape;
@@ -127,23 +132,31 @@ static RoutingShape describeRouting(FusedGemmOp op, int64_t numTokens,
   return shape;
 }
 
-std::optional<double> Forecaster::timeBusiest(Operation *op,
-                                              int64_t numTokens) {
+std::pair<double, double>
+Forecaster::timeRanks(Operation *op, int64_t numTokens, int64_t numPresent) {
+  double mean = timeKernels(op, numTokens);
   auto gemm = dyn_cast<FusedGemmOp>(op);
-  if (!gemm || gemm.isDot() || !gemm.getPlan() ||
-      (getPlanShape(gemm.getPlan())->share == 1 && routing.loads.empty()))
-    return std::nullopt;
-  auto [entry, isNew] =
-      busiest.try_emplace(describeRouting(gemm, numTokens, routing));
-  if (isNew)
-    entry->second = estimateBusiest(entry->first, routing);
+  if (!gemm || gemm.isDot() || !gemm.getPlan())
+    return {mean, mean};
+  auto time = [&](EvenChoices choices) {
+    return estimateMicroseconds(gemm, numTokens, target, speed, choices);
+  };
+  PlanShape plan = *getPlanShape(gemm.getPlan());
+  RoutingShape shape = describeRouting(gemm, numTokens, routing);
+  shape.numTokens = std::min(shape.numPlaces, numPresent);
+  double fill = real(shape.numTokens) / real(shape.numPlaces);
+  if (fill < 1)
+    mean = time({plan.numGroups, real(plan.topK) * plan.share * fill});
+  if (plan.share == 1 && routing.loads.empty())
+    return {mean, mean};
+
   // Any further choices are those of a shared expert that is folded in.
-  EvenChoices choices = entry->second;
-  int64_t folded = std::max<int64_t>(0, getPlanShape(gemm.getPlan())->topK -
-                                            entry->first.topK);
-  choices.numGroups += folded;
-  choices.topK += real(folded);
-  return estimateMicroseconds(gemm, numTokens, target, speed, choices);
+  int64_t folded = std::max<int64_t>(0, plan.topK - shape.topK);
+  auto [entry, isNew] = busiest.try_emplace(shape);
+  if (isNew)
+    entry->second = estimateBusiest(shape, routing);
+  return {mean, time({entry->second.numGroups + folded,
+                      entry->second.topK + real(folded)})};
 }
 
 double Forecaster::timeReduction(AllReduceOp op, int64_t numTokens) {
@@ -154,6 +167,11 @@ double Forecaster::timeReduction(AllReduceOp op, int64_t numTokens) {
 Forecaster::Stages Forecaster::addRuns(func::FuncOp layer, int64_t numTokens,
                                        int64_t numChunks, Forecast &sum) {
   Stages stages;
+  MeshAttr mesh = getMesh(layer);
+  int64_t copies =
+      mesh.getTokens() == TokenLayout::Split ? mesh.getNumRanks() : 1;
+  int64_t present =
+      std::max<int64_t>(1, std::llround(real(numTokens * copies) * sum.fill));
   // The link time that the kernels since the send may still hide.
   double open = 0;
   for (Operation &op : layer.front().without_terminator()) {
@@ -161,8 +179,7 @@ Forecaster::Stages Forecaster::addRuns(func::FuncOp layer, int64_t numTokens,
     bool isReceived = getDomain(op.getOperand(0)) == Domain::Received;
     if (isReceived)
       stages.out += std::exchange(open, 0);
-    double mean = timeKernels(&op, numTokens);
-    double compute = timeBusiest(&op, numTokens).value_or(mean);
+    auto [mean, compute] = timeRanks(&op, numTokens, present);
     double hidden = std::min(open, compute);
     open -= hidden;
     stages.experts += isReceived ? compute : 0;
@@ -200,16 +217,17 @@ void Forecaster::addChunks(func::FuncOp layer, int64_t numTokens,
     addRuns(layer, numTokens, numChunks, sum);
     return;
   }
-  Stages first = addRuns(layer, numTokens - numTokens / 2, numChunks, sum);
-  Stages second = addRuns(layer, numTokens / 2, numChunks, sum);
+  moert::Halves halves(numTokens);
+  Stages first = addRuns(layer, halves.first, numChunks, sum);
+  Stages second = addRuns(layer, halves.second, numChunks, sum);
   sum.total -= real(numChunks) * kHiddenShare *
                (std::min(second.out, first.experts) +
                 std::min(first.back, second.experts));
 }
 
-Forecast Forecaster::forecast(func::FuncOp layer, int64_t numTokens) {
-  Forecast sum;
-  sum.tokens = numTokens;
+Forecast Forecaster::forecast(func::FuncOp layer, BatchSize batch) {
+  Forecast sum{batch};
+  int64_t numTokens = batch.tokens;
   int64_t chunk = getMaxTokens(layer).value_or(numTokens);
   if (numTokens >= chunk)
     addChunks(layer, chunk, numTokens / chunk, sum);
@@ -267,7 +285,8 @@ int64_t Forecaster::measureWorkspace(ModuleOp layer) {
   func::FuncOp function = getFunction(layer);
   int64_t chunk = getMaxTokens(function).value_or(1);
   int64_t most = getPipelinedAbove(function);
-  auto half = static_cast<int64_t>(llvm::PowerOf2Ceil(chunk - chunk / 2));
+  auto half =
+      static_cast<int64_t>(llvm::PowerOf2Ceil(moert::Halves(chunk).first));
   int64_t bytes = most > 0 && chunk > most ? 2 * measureVariant(layer, half)
                                            : measureVariant(layer, chunk);
   return bytes + countSymmetricBytes(function, chunk, machine);

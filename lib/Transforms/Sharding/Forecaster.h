@@ -19,7 +19,7 @@ public:
              const ExpectedRouting &routing);
 
   /// `layer` is sharded and fused. Its `moe.max_tokens` is that of a chunk.
-  Forecast forecast(func::FuncOp layer, int64_t numTokens);
+  Forecast forecast(func::FuncOp layer, BatchSize batch);
 
   /// The workspace and the symmetric memory of `layer`; 0 if it cannot be
   /// lowered.
@@ -38,8 +38,10 @@ private:
 
   void schedule(FusedGemmOp op, int64_t numTokens);
   double timeKernels(Operation *op, int64_t numTokens);
-  /// Absent where all ranks are alike, and as the cost model expects them.
-  std::optional<double> timeBusiest(Operation *op, int64_t numTokens);
+  /// The times of the average rank and of the busiest, if the batch has
+  /// `numPresent` tokens over all ranks.
+  std::pair<double, double> timeRanks(Operation *op, int64_t numTokens,
+                                      int64_t numPresent);
   Stages addRuns(func::FuncOp layer, int64_t numTokens, int64_t numChunks,
                  Forecast &sum);
   void addChunks(func::FuncOp layer, int64_t numTokens, int64_t numChunks,

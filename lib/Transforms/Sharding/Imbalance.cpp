@@ -167,16 +167,18 @@ EvenChoices moe::estimateBusiest(const RoutingShape &shape,
   double mean = sampler.getHighestMean();
   double byRows =
       mean + (most.rows / real(drawn) - mean) * std::sqrt(real(drawn) / tokens);
+  double places = real(shape.numPlaces);
+  byRows *= tokens / places;
   // Rows that crowd into a few experts are as if there were fewer.
   auto getRead = [&](int64_t slots) {
     double chance = std::min(1.0, byRows / real(slots));
-    return real(slots) * (1 - std::pow(1 - chance, tokens));
+    return real(slots) * (1 - std::pow(1 - chance, places));
   };
   int64_t slots = shape.numSlots;
   while (slots > 1 && real(slots - 1) >= byRows &&
          kMostRead * getRead(slots - 1) > most.slots)
     --slots;
   double read = std::min(most.slots / real(slots), kMostRead);
-  double byReads = real(slots) * (1 - std::pow(1 - read, 1 / tokens));
+  double byReads = real(slots) * (1 - std::pow(1 - read, 1 / places));
   return {slots, std::max(byRows, byReads)};
 }

@@ -11,6 +11,8 @@ namespace mlir::moe {
 /// Each token keeps some groups of the experts, and chooses among theirs.
 struct RoutingShape {
   int64_t numTokens;
+  /// For tokens, some of which may be empty.
+  int64_t numPlaces;
   int64_t topK;
   /// Any without a slot cost nothing.
   int64_t numExperts;
@@ -22,15 +24,15 @@ struct RoutingShape {
 
   bool operator<(const RoutingShape &other) const {
     auto tie = [](const RoutingShape &r) {
-      return std::tie(r.numTokens, r.topK, r.numExperts, r.numSlots, r.ep,
-                      r.numGroups, r.numKeptGroups);
+      return std::tie(r.numTokens, r.numPlaces, r.topK, r.numExperts,
+                      r.numSlots, r.ep, r.numGroups, r.numKeptGroups);
     };
     return tie(*this) < tie(other);
   }
 };
 
-/// Even choices that give one position, on average, as many rows and as many
-/// experts to read as the busiest is expected to have.
+/// Even choices for each place that give one position, on average, as many rows
+/// and as many experts to read as the busiest is expected to have.
 EvenChoices estimateBusiest(const RoutingShape &shape,
                             const ExpectedRouting &expected);
 

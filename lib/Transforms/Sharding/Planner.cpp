@@ -5,6 +5,7 @@
 #include "Transforms/Layer.h"
 #include "Transforms/Sharding/Forecaster.h"
 #include "Transforms/Sharding/Request.h"
+#include "llvm/Support/Format.h"
 #include "llvm/Support/FormatVariadic.h"
 
 #include <cmath>
@@ -22,6 +23,11 @@ std::string Sharding::describeDispatchers() const {
     text +=
         llvm::formatv("{0} to {1}, then ", getOptionName(dispatcher), limit);
   return text + getOptionName(dispatchers.back());
+}
+
+std::string BatchSize::describeTokens() const {
+  return tokens == 1 ? llvm::formatv("{0}", llvm::format("%.3g", fill)).str()
+                     : std::to_string(tokens);
 }
 
 double Candidate::getScore() const {
@@ -112,7 +118,7 @@ private:
   const Machine &machine;
   Forecaster forecaster;
   int64_t chunkTokens;
-  SmallVector<int64_t> counts;
+  SmallVector<BatchSize> batches;
 };
 } // namespace
 
@@ -146,16 +152,19 @@ Planner::Planner(ModuleOp layer, const MoeShardOptions &options,
     : layer(layer), options(options), request(request), machine(machine),
       forecaster(layer.getContext(), machine, routing),
       chunkTokens(chooseChunk(layer, options, request.tokens)) {
-  for (int64_t count : options.tokenCounts)
-    if (count > 0 && !llvm::is_contained(counts, count))
-      counts.push_back(count);
-  if (!counts.empty())
+  for (auto [index, count] : llvm::enumerate(options.tokenCounts)) {
+    BatchSize batch{count, routing.fills.empty() ? 1 : routing.fills[index]};
+    auto isSame = [&](const BatchSize &own) { return own.isSameSize(batch); };
+    if (count > 0 && llvm::none_of(batches, isSame))
+      batches.push_back(batch);
+  }
+  if (!batches.empty())
     return;
   int64_t limit = getLimit(layer, options);
   limit = std::min(limit ? limit : chunkTokens, kMaxChoices);
   for (int64_t count = 1; 2 * count <= limit; count *= 16)
-    counts.push_back(count);
-  counts.push_back(limit);
+    batches.push_back({count});
+  batches.push_back({limit});
 }
 
 Result<OwningOpRef<ModuleOp>> Planner::prepare(const Sharding &sharding) {
@@ -196,7 +205,7 @@ int64_t Planner::choosePipelining(func::FuncOp function, SendOp send) {
   using Pipelining = Request::Pipelining;
   auto time = [&](int64_t tokens, int64_t above) {
     setPipelinedAbove(function, above);
-    return forecaster.forecast(function, tokens).total;
+    return forecaster.forecast(function, {tokens}).total;
   };
   int64_t above = 0;
   for (int64_t tokens = chunkTokens;
@@ -220,8 +229,8 @@ Candidate Planner::weigh(const Sharding &sharding, ModuleOp prepared) {
     candidate.sharding.pipelinedAbove = choosePipelining(function, send);
     setPipelinedAbove(function, candidate.sharding.pipelinedAbove);
   }
-  for (int64_t count : counts)
-    candidate.forecasts.push_back(forecaster.forecast(function, count));
+  for (BatchSize batch : batches)
+    candidate.forecasts.push_back(forecaster.forecast(function, batch));
   candidate.weightBytes = getWeightBytes(prepared);
   candidate.workspaceBytes = forecaster.measureWorkspace(prepared);
   double gigabytes = candidate.getBytes(options.residentLayers) / 1e9;
