@@ -91,10 +91,8 @@ def main() -> None:
         elif isinstance(command, options.Plans):
             check_program(command.moe_run)
             command.json.parent.mkdir(parents=True, exist_ok=True)
-            forwards = plans.measure(command.moe_run, command.json, command.slowest)
-            print(plans.render(forwards), end="")
-            if command.slowest:
-                print("\n" + plans.render_losses(forwards), end="")
+            forwards = plans.measure(command.moe_run, command.json, command.dispatchers)
+            print(plans.render(forwards), plans.render_losses(forwards), sep="\n", end="")
         elif isinstance(command, options.Serve):
             _serve(command)
         elif isinstance(command, options.Storage):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bench.plans import DISPATCHERS
 from bench.serve_models import BACKEND_PREFIX, PRESETS, STOCK, TUNED, list_contenders
 from bench.suites import MMA_PEERS, MMA_TARGETS, OURS, OWN, PEERS, SHAPES, SUITES, Shape, Suite
 
@@ -44,7 +45,7 @@ class Sweep:
 class Plans:
     moe_run: Path
     json: Path
-    slowest: bool
+    dispatchers: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -268,14 +269,18 @@ def parse(arguments: list[str]) -> Run | Report | Sweep | Plans | Serve | Storag
     if arguments[:1] == ["plans"]:
         parser = argparse.ArgumentParser(
             prog="python3 -m bench plans",
-            description="Compares the planner's forecasts with one rank's measured share.",
+            description="Compares the planner's forecasts with the slowest rank's measured share.",
         )
         _add_file_options(parser, "plans.json")
         parser.add_argument(
-            "--slowest", action="store_true", help="time every rank, and take the slowest"
+            "--dispatcher",
+            action="append",
+            choices=DISPATCHERS,
+            help="may be repeated (default: all)",
         )
         options = parser.parse_args(arguments[1:])
-        return Plans(options.moe_run.absolute(), options.json, options.slowest)
+        dispatchers = tuple(dict.fromkeys(options.dispatcher or DISPATCHERS))
+        return Plans(options.moe_run.absolute(), options.json, dispatchers)
     if arguments[:1] == ["sweep"]:
         parser = argparse.ArgumentParser(
             prog="python3 -m bench sweep",

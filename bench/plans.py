@@ -18,10 +18,9 @@ _MODELS: dict[str, dict[str, object]] = {
     "qwen3-235b": Shape("qwen3-235b", 4096, 1536, 128, 8).config(),
     "deepseek-v3": {"model_type": "deepseek_v3", "dtype": "bfloat16"},
 }
-_DISPATCHERS = ("local", "all-gather", "all-to-all", "low-latency")
+DISPATCHERS = ("local", "all-gather", "all-to-all", "low-latency")
 #: The tokens are those of all ranks together.
-_ONE_RANK = ["--tokens", "8,256,4096", "--solo", "--bench"]
-_EVERY_RANK = ["--tokens", "1,8,256,4096", "--time-ranks"]
+_TOKENS = "1,8,256,4096"
 
 
 @dataclass(frozen=True)
@@ -41,33 +40,35 @@ class Cell:
         return abs(self.predicted_us / self.measured_us - 1)
 
 
-def list_plans() -> Iterator[tuple[str, str, str]]:
+def list_plans(dispatchers: Sequence[str] = DISPATCHERS) -> Iterator[tuple[str, str, str]]:
     """Each model's name, with each sharding and dispatcher."""
     for name in _MODELS:
         for ep in (ep for ep in range(_RANKS, 0, -1) if _RANKS % ep == 0):
-            for dispatcher in _DISPATCHERS:
+            for dispatcher in dispatchers:
                 yield name, f"tp={_RANKS // ep},ep={ep}", dispatcher
 
 
-def measure(moe_run: Path, path: Path, slowest: bool = False) -> list[Cell]:
+def list_options(parallel: str, dispatcher: str) -> list[str]:
+    options = ["--ranks", str(_RANKS), "--parallel", parallel, "--dispatcher", dispatcher]
+    # The forecasts are for plain weights.
+    options += ["--tokens", _TOKENS, "--time-ranks", "--quick", "--compression", "never"]
+    # That reduction would be NCCL's alone, which is not timed and is slow on a shared GPU.
+    return options + ["--no-reduce"] * (dispatcher == "local")
+
+
+def measure(moe_run: Path, path: Path, dispatchers: Sequence[str] = DISPATCHERS) -> list[Cell]:
     cells: list[Cell] = []
-    plans = list(list_plans())
+    plans = list(list_plans(dispatchers))
     progress = Progress(len(plans))
     for name, parallel, dispatcher in plans:
         subject = f"{name}, {parallel}, {dispatcher}"
-        options = ["--ranks", str(_RANKS), "--parallel", parallel, "--dispatcher", dispatcher]
-        options += _EVERY_RANK if slowest else _ONE_RANK
-        # The forecasts are for plain weights.
-        options += ["--quick", "--compression", "never"]
+        options = list_options(parallel, dispatcher)
         with progress.step(subject):
             report = report_on_config(moe_run, _MODELS[name], options, subject)
         sharding = "ep={ep}, tp={tp}".format(**report["sharding"])
         for run in report["runs"]:
             forecast, traffic = run["forecast"], run["traffic"]
-            if slowest:
-                times = forecast["compute_us"], run["rank_times"]["slowest_us"]
-            else:
-                times = forecast["mean_compute_us"], run["bench"]["median_us"]
+            times = forecast["compute_us"], run["rank_times"]["slowest_us"]
             predicted = forecast["fixed_bytes"] + traffic["rows"] * forecast["row_bytes"]
             plan = name, sharding, run["dispatcher"], run["tokens"]
             cells.append(Cell(*plan, *times, predicted, traffic["bytes"]))

@@ -24,7 +24,7 @@ def test_loss_is_that_of_the_sharding_with_the_best_forecast():
 
 
 def test_slowest_rank_is_compared_with_the_busiest(tmp_path, monkeypatch):
-    monkeypatch.setattr(plans, "list_plans", lambda: [("deepseek-v3", "tp=1,ep=8", "all-to-all")])
+    monkeypatch.setattr(plans, "list_plans", lambda _: [("deepseek-v3", "tp=1,ep=8", "all-to-all")])
     forecast = {"compute_us": 28, "mean_compute_us": 24, "fixed_bytes": 5, "row_bytes": 2}
     run = {"tokens": 1, "dispatcher": "all-to-all", "forecast": forecast}
     run |= {"traffic": {"rows": 3, "bytes": 11}, "rank_times": {"slowest_us": 30}}
@@ -35,5 +35,5 @@ def test_slowest_rank_is_compared_with_the_busiest(tmp_path, monkeypatch):
         return {"sharding": {"ep": 8, "tp": 1}, "runs": [run]}
 
     monkeypatch.setattr(plans, "report_on_config", report_on_config)
-    cells = plans.measure(tmp_path, tmp_path / "plans.json", slowest=True)
+    cells = plans.measure(tmp_path, tmp_path / "plans.json")
     assert cells == [plans.Cell("deepseek-v3", "ep=8, tp=1", "all-to-all", 1, 28, 30, 11, 11)]

@@ -64,11 +64,10 @@ def test_sweep(tmp_path, capsys):
     check_steps(lambda: sweep.measure(program, suite, tmp_path / "run.json"), 5, capsys)
 
 
-def test_plans(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(plans, "_DISPATCHERS", ("local",))
+def test_plans(tmp_path, capsys):
     report = {"sharding": {"ep": 8, "tp": 1}, "runs": []}
     program = write_moe_run(tmp_path, f"echo '{json.dumps(report)}'")
-    check_steps(lambda: plans.measure(program, tmp_path / "run.json"), 12, capsys)
+    check_steps(lambda: plans.measure(program, tmp_path / "run.json", ["local"]), 12, capsys)
 
 
 def test_fetch(tmp_path, capsys, monkeypatch):

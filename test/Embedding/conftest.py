@@ -47,7 +47,7 @@ def build_dir(pytestconfig):
 
 @pytest.fixture(scope="session", autouse=True)
 def environment(build_dir, tmp_path_factory):
-    folders = [build_dir / "python", ROOT / "test/Execution", os.environ.get("PYTHONPATH")]
+    folders = [build_dir / "python", ROOT, ROOT / "test/Execution", os.environ.get("PYTHONPATH")]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join(str(folder) for folder in folders if folder))
         patch.setenv("MOE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))

@@ -30,7 +30,7 @@ from cuda_api import (
     cuda,
     download,
     make,
-    make_green_contexts,
+    split_gpu,
     start,
     upload,
 )
@@ -40,7 +40,9 @@ info = c_api.get_info(module)
 source = c_api.make("source_open", os.fsencode(sys.argv[2]))
 size, most, replays = map(int, sys.argv[3:6])
 (tokens,), (results,) = (load_file(path).values() for path in sys.argv[6:8])
-tokens = tokens.astype(ml_dtypes.bfloat16)
+# As bits, which are quick to compare.
+tokens, results = (rows.astype(ml_dtypes.bfloat16).view(np.uint16) for rows in (tokens, results))
+NAN = np.uint16(0xFFFF)
 draws = np.random.default_rng(0)
 context = start()
 
@@ -75,7 +77,7 @@ class Rank:
     def __init__(self, number, green):
         self.number = number
         self.stream = make("GreenCtxStreamCreate", green, NON_BLOCKING, 0)
-        self.blank = np.full((GRAPHS, most, tokens.shape[1]), np.nan, tokens.dtype)
+        self.blank = np.full((GRAPHS, most, tokens.shape[1]), NAN)
         self.inputs, self.outputs = (allocate(self.blank.nbytes) for _ in "xy")
         self.weights = allocate(info.weight_bytes)
         self.workspace_bytes = c_api.get_requirements(module, most).workspace_bytes
@@ -127,7 +129,7 @@ class Rank:
         upload(self.inputs, tokens[chosen])
         upload(self.outputs, self.blank)
         is_token = np.arange(most) < counts[:, [self.number]]
-        self.expected = np.where(is_token[..., None], results[chosen].astype(np.float32), np.nan)
+        self.expected = np.where(is_token[..., None], results[chosen], NAN)
 
     def replay(self, order):
         for graph in order:
@@ -137,10 +139,11 @@ class Rank:
         cuda("StreamSynchronize", self.stream)
 
     def check(self):
-        np.testing.assert_array_equal(download(self.outputs, self.blank), self.expected)
+        wrong = download(self.outputs, self.blank) != self.expected
+        assert not wrong.any(), f"rank {self.number}: graph, token, column {np.argwhere(wrong)}"
 
 
-ranks = [Rank(number, green) for number, green in enumerate(make_green_contexts(size))]
+ranks = [Rank(number, green) for number, (green, _) in enumerate(split_gpu(size, 8))]
 in_each_thread(Rank.create)
 for rank in ranks:
     rank.prepare()
