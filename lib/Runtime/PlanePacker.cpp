@@ -96,14 +96,21 @@ Status PlanePacker::placeScales(const QuantisedPart &quantised, int64_t row,
   const WeightLayout &layout = weight.layout;
   const int64_t bytes =
       plane == Plane::Zeros ? 1 : getSpec(format.scales).bytes;
+  // A decoder puts a power of two into the scale, which could overflow.
+  const bool isDecoded = layout.fragment && !layout.keepsPeaks(format);
+  const int limit = format.getCodec().kind == CodecSpec::Kind::Float ? 50 : 43;
   for (int64_t g = 0; g < quantised.numGroups; ++g) {
     std::byte *to =
         into + (g * layout.rows + packedRow) / layout.scaleRows * bytes;
     std::byte value[sizeof(float)]{
         std::byte{quantised.zeros[row * quantised.numGroups + g]}};
-    if (plane != Plane::Zeros)
-      writeScale(quantised.scales[row * quantised.numGroups + g], format.scales,
-                 value);
+    if (plane != Plane::Zeros) {
+      float scale = quantised.scales[row * quantised.numGroups + g];
+      if (isDecoded && std::isfinite(scale) && std::ilogb(scale) >= limit)
+        return fail("a GPU needs scales below 2^", limit, ", found 2^",
+                    std::ilogb(scale));
+      writeScale(scale, format.scales, value);
+    }
     if (packedRow % layout.scaleRows != 0 && std::memcmp(to, value, bytes) != 0)
       return fail("the rows of a block have different scales");
     std::memcpy(to, value, bytes);

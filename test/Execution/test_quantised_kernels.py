@@ -84,6 +84,24 @@ def test_fp4_exponents_far_below_their_rows_largest(run, monkeypatch, tmp_path, 
         assert_close(output, run.reference().apply(tokens, floats), LIMITS["e4m3"])
 
 
+@pytest.mark.parametrize("backend", ON_GPU, indirect=True)
+@pytest.mark.parametrize("exponent", [49, 50])
+def test_scale_that_a_decoder_would_overflow_is_refused(run, monkeypatch, tmp_path, exponent):
+    def draw(random, rows, depth):
+        exponents = np.full((rows, depth // 32), 122)
+        exponents[:, 0] = 127 + exponent
+        return fp4(random, rows, depth, exponents, zeros=slice(32))
+
+    monkeypatch.setitem(FORMATS, "fp4", (FORMATS["fp4"][0], draw))
+    quantised, floats = write_checkpoints(tmp_path, "fp4", shape=Shape(128, 128, 2, 1))
+    tokens = np.random.default_rng(0).standard_normal((5, 128))
+    if exponent == 50:
+        assert "needs scales below 2^50, found 2^50" in run.refuse(quantised, "--tokens", 5)
+    else:
+        expected = run.reference().apply(tokens, floats)
+        assert_close(run.apply(tokens, quantised), expected, LIMITS["bf16"])
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("backend", ["cpu", *ON_GPU], indirect=True)
 @pytest.mark.parametrize(("name", "limit"), CONVERSIONS.items())
