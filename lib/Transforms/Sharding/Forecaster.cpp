@@ -93,13 +93,14 @@ double Forecaster::timeKernels(Operation *op, int64_t numTokens) {
         launches += dispatcher == Dispatcher::AllToAll ? kSortLaunches : 0;
       })
       .Case([&](AllReduceOp reduction) {
-        // A wait or a join, and the sum of the parts.
+        // A join, and the sum of the parts. The link model has the launches of
+        // peer memory.
         bool isOwn = reduction.addsInOrder(numTokens);
-        launches = isOwn ? 2 : 0;
-        bytes *= reduction.usesPeerMemoryFor(numTokens)
-                     ? real(getMesh(op).getNumRanks() + 1) / 2
-                 : isOwn ? 1.5
-                         : 0;
+        bool isDirect = reduction.usesPeerMemoryFor(numTokens);
+        launches = isOwn && !isDirect ? 2 : 0;
+        bytes *= isDirect ? real(getMesh(op).getNumRanks() + 1) / 2
+                 : isOwn  ? 1.5
+                          : 0;
       })
       .Case<ReplyOp, BroadcastOp, SpreadOp>(
           [&](auto) { launches = bytes = 0; });

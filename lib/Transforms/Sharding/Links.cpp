@@ -1,7 +1,8 @@
 //===- Links.cpp - A model of traffic between ranks -----------------------===//
 //
 // Bytes are those that a rank sends, with rings for the reductions and gathers.
-// Times come from the machine's figures, and have not been measured.
+// Times come from the machine's figures. Only the protocol of peer memory has
+// been measured.
 //
 //===----------------------------------------------------------------------===//
 
@@ -17,8 +18,6 @@ using namespace mlir::moe;
 constexpr double kRingShare = 0.8;
 constexpr double kPairwiseShare = 0.45;
 constexpr double kNetworkShare = 0.9;
-/// A flag in peer memory, as a share of the latency of an NCCL call.
-constexpr double kSignalShare = 0.3;
 /// The host waits for the GPU, reads the counts and launches again.
 constexpr double kReadBackMicroseconds = 20;
 
@@ -76,13 +75,26 @@ struct Links {
            bytes / rate / 1e3;
   }
 
-  double timePairwise(double bytes, double latencyShare = 1) const {
+  double timeBytes(double bytes) const {
     double near = (local - 1) / (ranks - 1);
-    return (nodes > 1 ? machine.networkLatencyUs : machine.linkLatencyUs) *
-               latencyShare +
-           bytes / 1e3 *
-               std::max(near / (machine.linkGbps * kPairwiseShare),
-                        (1 - near) / (machine.networkGbps * kNetworkShare));
+    return bytes / 1e3 *
+           std::max(near / (machine.linkGbps * kPairwiseShare),
+                    (1 - near) / (machine.networkGbps * kNetworkShare));
+  }
+
+  double timePairwise(double bytes) const {
+    return (nodes > 1 ? machine.networkLatencyUs : machine.linkLatencyUs) +
+           timeBytes(bytes);
+  }
+
+  /// All ranks signal through peer memory, and wait. The constants are fitted
+  /// to `bench.latency` on an H100, and scale with a machine's latency.
+  double timeSignals() const {
+    constexpr double kMicroseconds = 1.0;
+    constexpr double kMicrosecondsPerDoubling = 1.2;
+    constexpr double kH100LinkLatency = 8;
+    return (kMicroseconds + kMicrosecondsPerDoubling * std::log2(ranks)) *
+           machine.linkLatencyUs / kH100LinkLatency;
   }
 };
 } // namespace
@@ -114,10 +126,9 @@ LinkCost moe::estimateExchange(SendOp send, Dispatcher dispatcher,
   } else if (send.getPeerMemory()) {
     cost.traffic = {places * ids, rows, out - ids + back};
     // The kernel that writes the tokens takes as long as their transfer.
-    cost.microseconds =
-        links.timePairwise(rows * (out - ids) + places * ids, 0);
-    cost.overlappable = links.timePairwise(0, kSignalShare);
-    cost.back = links.timePairwise(rows * back, kSignalShare);
+    cost.microseconds = links.timeBytes(rows * (out - ids) + places * ids);
+    cost.overlappable = links.timeSignals();
+    cost.back = links.timeBytes(rows * back) + links.timeSignals();
   } else {
     cost.traffic.fixedBytes = places * (out + back);
     cost.overlappable = links.timePairwise(places * out);
@@ -136,7 +147,7 @@ LinkCost moe::estimateCollective(Operation *op, int64_t numTokens,
   if (!reduction)
     return {{bytes}, links.timeRing(bytes)};
   if (reduction.usesPeerMemoryFor(numTokens))
-    return {{bytes}, links.timePairwise(bytes, kSignalShare)};
+    return {{bytes}, links.timeBytes(bytes) + links.timeSignals()};
   if (reduction.getOrdered()) {
     bytes = toOthers * std::ceil(numTokens / links.ranks);
     return {{2 * bytes}, links.timePairwise(bytes) + links.timeRing(bytes)};
