@@ -2,6 +2,8 @@
 
 #include "Steps.h"
 
+#include "MoeTarget/ExpertNames.h"
+
 using namespace mlir;
 using namespace mlir::moe;
 using namespace mlir::moe::importer;
@@ -9,21 +11,18 @@ using moert::Shape;
 using moert::TensorCatalog;
 using Weights = std::vector<Weight>;
 
-static constexpr llvm::StringLiteral kExpertMark = "{e}";
-
 std::vector<std::string> importer::getTensorNames(const Weight &weight) {
-  size_t mark = weight.source.find(kExpertMark);
-  if (mark == std::string::npos)
+  if (!moert::hasExpertMark(weight.source))
     return {weight.source};
   std::vector<std::string> names(weight.shape.front(), weight.source);
   for (auto [expert, name] : llvm::enumerate(names))
-    name.replace(mark, kExpertMark.size(), std::to_string(expert));
+    name = moert::nameExpert(name, static_cast<int64_t>(expert));
   return names;
 }
 
 Shape importer::getTensorShape(const Weight &weight) {
   Shape shape = weight.shape;
-  if (StringRef(weight.source).contains(kExpertMark))
+  if (moert::hasExpertMark(weight.source))
     shape.erase(shape.begin());
   shape[shape.size() == 3] = weight.getPartRows() * weight.numParts;
   shape[0] += weight.spare;
@@ -147,7 +146,7 @@ void Lister::add(const std::string &symbol, Role role, const Shape &shape,
       weights, listBest(alternatives, checkpoint, [&](const auto &tensor) {
         Weights own;
         addProjection(own,
-                      {symbol, role, shape, block + tensor.name, 0,
+                      {symbol, role, shape, block + tensor.name, tensor.part,
                        tensor.numParts, tensor.isTransposed},
                       hasBias);
         return own;
@@ -227,7 +226,7 @@ void Lister::addShared() {
 Weights Lister::list() {
   addRouter();
   add("expert_norm", Role::Vector, {s.hiddenSize}, names.expertNorm);
-  addMlp("", names.experts,
+  addMlp("", listExpertNames(s),
          {s.numExperts, s.expertWidth,
           s.latentWidth ? s.latentWidth : s.hiddenSize},
          s.family->experts.haveBiases);

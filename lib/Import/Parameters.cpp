@@ -2,6 +2,7 @@
 
 #include "MoeRuntime/ModuleImage.h"
 #include "MoeRuntime/TensorFile.h"
+#include "MoeTarget/ExpertNames.h"
 #include "Steps.h"
 
 #include "llvm/ADT/StringMap.h"
@@ -27,7 +28,7 @@ Shape importer::getStrides(const StoredTensor &tensor) {
 
 Status importer::viewFloats(Weight &weight,
                             const moert::TensorCatalog &tensors) {
-  if (StringRef(weight.source).contains("{e}"))
+  if (moert::hasExpertMark(weight.source))
     return fail("'", tensors.getPath(),
                 "' has a tensor for each expert, such as '", weight.source,
                 "'; only stacked experts can be read in place");

@@ -2,6 +2,8 @@
 
 #include "Gemm.h"
 
+#include "MoeTarget/ExpertNames.h"
+
 #include "DotProducts.h"
 #include "MoeRuntime/ThreadPool.h"
 
@@ -11,8 +13,6 @@ using namespace mlir::moe::reference;
 using moert::DType;
 using moert::Result;
 using moert::Status;
-
-static constexpr llvm::StringLiteral kExpertMark = "{e}";
 
 static DType getDType(Type type) {
   if (type.isInteger())
@@ -34,8 +34,7 @@ WeightReader::WeightReader(Operation *user, FlatSymbolRefAttr name,
   bitsPerValue = weight.getBitsPerValue();
   part = weight.getPart().value_or(0);
   numParts = weight.getParts().value_or(1);
-  isPerExpert =
-      declared.getRank() == 3 && StringRef(pattern).contains(kExpertMark);
+  isPerExpert = declared.getRank() == 3 && moert::hasExpertMark(pattern);
 
   isInterleaved = weight.getInterleaved();
   isTransposed = weight.getTransposed();
@@ -53,10 +52,7 @@ WeightReader::WeightReader(Operation *user, FlatSymbolRefAttr name,
 
 Result<Matrix> WeightReader::read(int64_t expert, int64_t firstRow,
                                   int64_t count) const {
-  std::string name = pattern;
-  for (size_t mark;
-       isPerExpert && (mark = name.find(kExpertMark)) != std::string::npos;)
-    name.replace(mark, kExpertMark.size(), std::to_string(expert));
+  std::string name = moert::nameExpert(pattern, expert);
   int64_t allRows = numParts * partRows;
   int64_t start = isPerExpert ? 0 : expert * allRows * width;
   // The stored rows from `first` on cover the wanted ones, `step` apart.

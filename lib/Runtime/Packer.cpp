@@ -2,6 +2,8 @@
 
 #include "Runtime/Packer.h"
 
+#include "MoeTarget/ExpertNames.h"
+
 #include "MoeRuntime/Rounding.h"
 #include "MoeRuntime/ThreadPool.h"
 #include "Runtime/Compressor.h"
@@ -55,7 +57,6 @@ std::vector<Packer::Filling> Packer::listOwnSlots() const {
 }
 
 Packer::Stored Packer::locate(int64_t expert, int64_t projection) const {
-  constexpr std::string_view kExpert = "{e}";
   const WeightRecipe::Source &source = recipe.sources[projection];
   int64_t numStored =
       recipe.placed ? recipe.placed : slots.whole - source.numAppended;
@@ -88,13 +89,11 @@ Packer::Stored Packer::locate(int64_t expert, int64_t projection) const {
   stored.origin =
       stored.rowStride * source.part * (source.isInterleaved ? 1 : partRows);
   stored.rowStride *= source.isInterleaved ? source.parts : 1;
-  if (source.name.find(kExpert) == std::string::npos &&
-      recipe.shape.size() == 3) {
+  if (!hasExpertMark(source.name) && recipe.shape.size() == 3) {
     stored.origin += expert * allRows * depthSpan.whole;
     stored.shape.insert(stored.shape.begin(), numStored + source.spare);
   }
-  for (size_t at = 0; (at = stored.name.find(kExpert)) != std::string::npos;)
-    stored.name.replace(at, kExpert.size(), std::to_string(expert));
+  stored.name = nameExpert(stored.name, expert);
   return {stored};
 }
 

@@ -154,8 +154,7 @@ def test_the_walk_finds_the_models():
     assert {"mixtral", "deepseek_v3", "gemma4_text", "step3p5"} <= set(TYPES)
 
 
-@pytest.mark.parametrize("model_type", TYPES)
-def test_layer_is_that_of_transformers(moe_run, tmp_path, model_type):
+def compare_with_stock(moe_run, tmp_path, model_type, apply, *options):
     model, number = make_model(make_config(model_type))
     parts = find_parts(model.layers[number])
     tensors = {
@@ -166,12 +165,28 @@ def test_layer_is_that_of_transformers(moe_run, tmp_path, model_type):
     folder = tmp_path / "model"
     model.config.save_pretrained(folder)
     tokens = torch.randn(9, model.config.hidden_size)
-    expected = apply_stock(parts, tokens).numpy()
+    expected = apply(parts, tokens).numpy()
     # As transformers keeps them, and as it saves them.
     for named in (tensors, revert_weight_conversion(model, dict(tensors))):
         save_file({key: t.contiguous() for key, t in named.items()}, folder / "model.safetensors")
-        actual = moe_run.reference().apply(tokens, folder, "--layer", number, "--dtype", "f32")
+        actual = moe_run.apply(tokens, folder, "--layer", number, "--dtype", "f32", *options)
         assert_close(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_layer_is_that_of_transformers(moe_run, tmp_path, model_type):
+    compare_with_stock(moe_run.reference(), tmp_path, model_type, apply_stock)
+
+
+@pytest.mark.parametrize("options", [["--check"], ["--ranks=2", "--parallel=ep"]], ids=str)
+def test_experts_of_images(moe_run, tmp_path, options):
+    def apply_to_images(parts, tokens):
+        return parts["mlp"](tokens[None], torch.ones(1, len(tokens), dtype=torch.int32))[0][0]
+
+    families = tmp_path / "images.json"
+    families.write_text('{"ernie4_5_vl_moe_text": {"like": "ernie4_5_vl_moe_images"}}')
+    options = ["--target=cpu", "--families", families, *options]
+    compare_with_stock(moe_run, tmp_path, "ernie4_5_vl_moe_text", apply_to_images, *options)
 
 
 @pytest.mark.parametrize("model_type", TYPES)

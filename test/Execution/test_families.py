@@ -68,6 +68,8 @@ def test_descriptions_inherit_from_each_other(moe_run, write):
         ({"tensors": {"gate": "x"}}, 'tensors: unknown field "gate"'),
         ({"tensors": {"router": []}}, "'router' to hold a name"),
         ({"tensors": {"router": "{e}.gate"}}, "only 'experts' can hold {e}"),
+        ({"tensors": {"router": "{e+8}.gate"}}, "only 'experts' can hold {e}"),
+        ({"tensors": {"correction": {"name": "b", "part": 2, "parts": 2}}}, "'part' from 0"),
         ({"tensors": {"experts": []}}, "'experts' to hold a layout"),
         ({"tensors": {"experts": "experts.{e}.w"}}, "two or three in the last braces"),
         ({"tensors": {"experts": "experts"}}, "two or three in the last braces"),

@@ -43,7 +43,8 @@ def Moe_WeightOp : Moe_Op<"weight",
     `[out, in]`. Stored values are converted to the element type on loading.
 
     `from` names the checkpoint's tensor and defaults to the weight's own
-    name. With `{e}` in it, each expert has a tensor of its own. With
+    name. With `{e}` in it, each expert has a tensor of its own, and with
+    `{e+N}` their numbers start at N. With
     `part p of n` the tensor stacks `n` matrices by rows, and this is the
     `p`-th, counted from 0; if `interleaved`, their rows alternate. With
     `span s` the weight is `s` such parts. A `transposed` tensor holds its

@@ -2,6 +2,7 @@
 
 #include "Dialect/Moe/Verifiers.h"
 #include "MoeDialect/Moe/Moe.h"
+#include "MoeTarget/ExpertNames.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"
 
@@ -108,7 +109,7 @@ LogicalResult WeightOp::verify() {
       !llvm::all_of(type.getShape(), inRange))
     return emitOpError("expected 1 to 3 dimensions, each between 1 and ")
            << kMaxWidth << ", got " << type;
-  if (getSourceName().contains("{e}") && type.getRank() != 3)
+  if (moert::hasExpertMark(getSourceName()) && type.getRank() != 3)
     return emitOpError("expected {e} only in the source of a matrix for each "
                        "expert, got ")
            << type;
@@ -123,8 +124,9 @@ LogicalResult WeightOp::verify() {
   if ((getShard() && failed(verifyShard(*this, getShardAttr()))) ||
       failed(verifyFormat(*this, getFormatAttr())))
     return failure();
-  if (getSpare() && (type.getRank() != 3 || getSourceName().contains("{e}") ||
-                     !inRange(getSpareAttr().getInt())))
+  if (getSpare() &&
+      (type.getRank() != 3 || moert::hasExpertMark(getSourceName()) ||
+       !inRange(getSpareAttr().getInt())))
     return emitOpError("expected from 1 to ")
            << kMaxWidth << " spare matrices, and only in a stack";
   if (!getPart() && !getParts() && !getSpan())

@@ -2,6 +2,8 @@
 
 #include "Family.h"
 
+#include "MoeTarget/ExpertNames.h"
+
 #include "MoeRuntime/Json.h"
 
 #include <cfloat>
@@ -186,16 +188,18 @@ void Fields::read(const std::string &field, std::vector<TensorName> &into) {
     Fields form(entry, name + "." + field, status);
     TensorName &tensor = into.emplace_back();
     form.read("name", tensor.name);
-    if (field == "router")
+    if (field == "router") {
       form.read("transposed", tensor.isTransposed);
-    else
-      form.read("first_of", tensor.numParts);
+    } else {
+      form.read("part", tensor.part);
+      form.read("parts", tensor.numParts);
+    }
     form.finish();
-    if (tensor.name.empty() || tensor.numParts < 1 ||
-        tensor.numParts > kMostParts)
-      form.refuse("expected a 'name', and any 'first_of' from 1 to ",
-                  kMostParts);
-    if (tensor.name.find("{e}") != std::string::npos)
+    if (tensor.name.empty() || tensor.part < 0 ||
+        tensor.part >= tensor.numParts || tensor.numParts > kMostParts)
+      form.refuse("expected a 'name', any 'parts' from 1 to ", kMostParts,
+                  ", and any 'part' from 0 to one less");
+    if (hasExpertMark(tensor.name))
       refuse("only 'experts' can hold {e}, but '", field, "' does");
   }
 }
@@ -287,7 +291,7 @@ static void readTensors(Fields fields, TensorNames &names) {
     if (isNeeded && into.empty())
       fields.refuse("expected '", field, "' to hold a name");
     for (const std::string &name : into)
-      if (name.find("{e}") != std::string::npos)
+      if (hasExpertMark(name))
         fields.refuse("only 'experts' can hold {e}, but '", field, "' does");
   };
   read("layer_prefixes", names.layerPrefixes, /*isNeeded=*/true);
@@ -317,7 +321,7 @@ static void readTensors(Fields fields, TensorNames &names) {
     fields.refuse("expected 'experts' to hold a layout");
   fields.read("shared", names.shared);
   for (const MlpNames &shared : names.shared)
-    if (shared.up.find("{e}") != std::string::npos)
+    if (hasExpertMark(shared.up))
       fields.refuse("only 'experts' can hold {e}, but 'shared' does");
   read("shared_gate", names.sharedGate);
   read("to_latent", names.toLatent);
@@ -354,6 +358,7 @@ Result<Family> model::readFamily(const Json &description,
   key("hidden_size", family.hiddenSize);
   key("expert_width", family.expertWidth);
   key("experts", family.numExperts);
+  key("first_expert", family.firstExpert);
   key("vocabulary", family.vocabulary);
   key("norm_epsilon", family.normEpsilon);
   readLayers(key, family.layers);

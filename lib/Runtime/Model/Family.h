@@ -27,11 +27,12 @@ struct MlpNames {
   bool isDownTransposed = false;
 };
 
-/// A tensor that may hold its matrix as `[in, out]`, or that has further parts
-/// after it.
+/// A tensor that may hold its matrix as `[in, out]`, or of which only one
+/// part is wanted.
 struct TensorName {
   std::string name;
   bool isTransposed = false;
+  int64_t part = 0;
   int64_t numParts = 1;
 };
 
@@ -172,6 +173,8 @@ struct Family {
   Key<int64_t> hiddenSize{{"hidden_size"}};
   Key<int64_t> expertWidth{{"moe_intermediate_size"}};
   Key<int64_t> numExperts{{"num_experts", "num_local_experts"}};
+  /// Its number in the names of the tensors.
+  Key<int64_t> firstExpert{{}, 0};
   Key<int64_t> vocabulary{{}, 1};
   Key<double> normEpsilon{{}, 0.0};
   /// Implementations disagree on what any other value means.

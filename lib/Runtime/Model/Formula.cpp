@@ -145,9 +145,10 @@ static Names listOwnRoundings(const Quantisation &stated, const Settings &s) {
       roundings.push_back(spell((*scheme)->inputs));
   };
   const TensorNames &names = s.family->tensors;
-  add(names.experts[0].gate, "gate");
-  add(names.experts[0].up, "up");
-  add(names.experts[0].down, "down");
+  const MlpNames experts = listExpertNames(s)[0];
+  add(experts.gate, "gate");
+  add(experts.up, "up");
+  add(experts.down, "down");
   if (const MlpNames *mlp = names.shared.data(); s.sharedWidth > 0)
     for (const std::string &tensor : {mlp->gate, mlp->up, mlp->down})
       add(tensor, "");

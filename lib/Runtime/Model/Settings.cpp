@@ -141,6 +141,8 @@ static Status readSizes(const Config &config, Settings &settings) {
   MOE_ASSIGN(int64_t width, config.get(family.expertWidth, 1, kMaxWidth));
   MOE_ASSIGN(settings.numExperts,
              config.get(family.numExperts, 1, kMaxExperts));
+  MOE_ASSIGN(settings.firstExpert,
+             config.get(family.firstExpert, 0, kMaxExperts));
   settings.expertWidth = width;
   MOE_ASSIGN(int64_t unit, config.get(family.shared.unitWidth, 0, kMaxWidth));
   unit = unit ? unit : width;

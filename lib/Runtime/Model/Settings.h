@@ -53,6 +53,7 @@ struct Settings {
   int64_t hiddenSize = 0;
   int64_t expertWidth = 0;
   int64_t numExperts = 0;
+  int64_t firstExpert = 0;
   /// Each is 0 if the layer has no such thing.
   int64_t sharedWidth = 0;
   int64_t latentWidth = 0;
@@ -123,6 +124,9 @@ Setting getRounding(const std::optional<Quantisation> &stated,
 
 /// The prefixes that the layer's tensors may have, the published one first.
 Names listBlocks(const Settings &settings);
+
+/// The layouts of the routed experts, numbered as the checkpoint has them.
+std::vector<MlpNames> listExpertNames(const Settings &settings);
 
 /// What a quantisation's configuration may call the module of a block's
 /// `tensor`. The first expert stands for all, and `projection` is `gate`, `up`

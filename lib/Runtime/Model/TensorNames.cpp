@@ -1,6 +1,7 @@
 //===- TensorNames.cpp - Where a checkpoint has a layer -------------------===//
 
 #include "MoeRuntime/MatrixView.h"
+#include "MoeTarget/ExpertNames.h"
 #include "Settings.h"
 
 #include <charconv>
@@ -21,6 +22,14 @@ Names model::listBlocks(const Settings &settings) {
   return blocks;
 }
 
+std::vector<MlpNames> model::listExpertNames(const Settings &settings) {
+  std::vector<MlpNames> layouts = settings.family->tensors.experts;
+  for (MlpNames &layout : layouts)
+    for (std::string *name : {&layout.gate, &layout.up, &layout.down})
+      *name = skipExperts(*name, settings.firstExpert);
+  return layouts;
+}
+
 Names model::listModules(const Settings &settings, const std::string &tensor,
                          const std::string &projection) {
   Names own{tensor};
@@ -28,8 +37,8 @@ Names model::listModules(const Settings &settings, const std::string &tensor,
   if (size_t at = tensor.rfind(kWeight); at + kWeight.size() == tensor.size())
     own[0].erase(at);
   // Writers take stacked experts apart, and give them the usual names.
-  if (size_t at = own[0].find("{e}"); at != std::string::npos)
-    own[0].replace(at, 3, "0");
+  if (hasExpertMark(own[0]))
+    own[0] = nameExpert(own[0], 0);
   else if (!projection.empty())
     own.insert(own.begin(), "experts.0." + projection + "_proj");
   Names blocks = listBlocks(settings), modules;
