@@ -31,7 +31,9 @@ def forecast_best(config: str, ranks: int, flags: Sequence[PathLike]) -> list[Cu
     for plan in report["plans"]:
         if plan["verdict"].startswith("rejected"):
             continue
-        points = sorted((f["tokens"] * f["fill"], f["modelled_total_us"]) for f in plan["forecasts"])
+        points = sorted(
+            (f["tokens"] * f["fill"], f["modelled_total_us"]) for f in plan["forecasts"]
+        )
         dispatcher = "mixed" if ", " in plan["dispatcher"] else plan["dispatcher"]
         name = f"ep={plan['ep']}, tp={plan['tp']}, {dispatcher}"
         curve = Curve(name, [point[0] for point in points], [point[1] for point in points])
