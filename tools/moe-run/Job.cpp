@@ -84,7 +84,10 @@ Run Job::describe(const moert::Manifest &manifest, int64_t count,
   llvm::replace(run.dispatcher, '_', '-');
   for (const moe::Forecast &forecast :
        report.plan->candidates[*report.plan->chosen].forecasts)
-    if (forecast.isSameSize({groupTokens, options.layout.getFill(count)}))
+    // A batch-invariant plan has only forecasts for full batches.
+    if (forecast.isSameSize({groupTokens, options.sharding.batchInvariant
+                                              ? 1
+                                              : options.layout.getFill(count)}))
       run.forecast = forecast;
   return run;
 }
