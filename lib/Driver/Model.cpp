@@ -114,6 +114,7 @@ Status SourceReader::import(const std::string &config,
   model.decoderLayer = layer.layer;
   model.formula = std::move(layer.formula);
   model.moeLayers = std::move(layer.moeLayers);
+  model.modality = std::move(layer.modality);
   model.isConverted = options.quantize.has_value();
   return {};
 }

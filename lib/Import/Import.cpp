@@ -86,6 +86,11 @@ Result<ImportedLayer> moe::importLayer(MLIRContext &context,
     formula.push_back(getRounding(stated, settings));
   if (config.families)
     formula.push_back(recordFamilies(*config.families));
-  return ImportedLayer{std::move(module), settings.layer, settings.modelType,
-                       std::move(formula), listMoeLayers(settings, checkpoint)};
+  return ImportedLayer{
+      std::move(module),
+      settings.layer,
+      settings.modelType,
+      std::move(formula),
+      listMoeLayers(settings, checkpoint),
+      {settings.family->tokenTypes, settings.family->takesImages}};
 }

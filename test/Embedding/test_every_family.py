@@ -189,6 +189,20 @@ def test_experts_of_images(moe_run, tmp_path, options):
     compare_with_stock(moe_run, tmp_path, "ernie4_5_vl_moe_text", apply_to_images, *options)
 
 
+@pytest.mark.parametrize(("like", "own", "other"), [("", 0, "an image"), ("_images", 2, "text")])
+def test_tokens_of_the_other_layer_are_refused(moe_run, tmp_path, like, own, other):
+    make_config("ernie4_5_vl_moe_text").save_pretrained(tmp_path)
+    families, inputs = tmp_path / "families.json", tmp_path / "inputs.safetensors"
+    families.write_text(json.dumps({"ernie4_5_vl_moe_text": {"like": f"ernie4_5_vl_moe{like}"}}))
+    options = [tmp_path / "config.json", "--families", families, "--input", inputs]
+    tensors = {"hidden_states": torch.ones(3, 2560), "moe_mm_token_type_ids": torch.full([3], own)}
+    save_file(tensors, inputs)
+    assert "not using" not in moe_run.reference()(*options).stderr
+    tensors["moe_mm_token_type_ids"][1] = not own
+    save_file(tensors, inputs)
+    assert f"token 1 is of {other}" in moe_run.reference().refuse(*options)
+
+
 @pytest.mark.parametrize("model_type", TYPES)
 def test_defaults_are_those_of_transformers(moe_run, tmp_path, model_type):
     fields = list_fields(model_type)

@@ -97,6 +97,27 @@ static Status readFurtherInput(const std::string &path, const Kind &kind,
   return adopt(path, std::move(stored), kind, batch);
 }
 
+static Status checkModality(const std::string &path,
+                            const mlir::moe::Modality &modality) {
+  const std::string &name = modality.tokenTypes;
+  if (auto contents = moert::listTensorFile(path);
+      name.empty() || !contents.ok() ||
+      !llvm::is_contained(contents->names, name))
+    return {};
+  MOE_ASSIGN(HostTensor stored,
+             moert::readTensorFile(path, name, /*ofIntegers=*/true));
+  std::vector<double> types(*moert::countElements(stored.shape));
+  moert::convert(stored.data.data(), stored.type, types.data(), DType::F64,
+                 types.size());
+  for (auto [token, type] : llvm::enumerate(types))
+    if ((type != 0) != modality.takesImages)
+      return fail(path, ": tensor '", name, "' says that token ", token,
+                  " is of ", type != 0 ? "an image" : "text",
+                  ", and this model has another layer for such tokens; give "
+                  "each kind a file, and choose its layer with --families");
+  return {};
+}
+
 std::string moerun::locateInputs(const std::string &folder, int64_t layer) {
   return folder + "/inputs-" + std::to_string(layer) + ".safetensors";
 }
@@ -118,6 +139,7 @@ Result<Batch> moerun::readBatch(const Options &options, const Model &model) {
   if (stored.shape.back() != tokens.width)
     return fail(path, " holds tokens of width ", stored.shape.back(),
                 ", but the layer's hidden size is ", tokens.width);
+  MOE_TRY(checkModality(path, model.modality));
   Batch batch{{stored.shape.begin(), stored.shape.end() - 1}, {}};
   TokenOrder order;
   MOE_TRY(order.add(path, tokens, stored.shape));
@@ -151,6 +173,7 @@ static void noteUnusedTensors(const Model &model, const Options &options,
                                     ? findInputs(options, model)
                                     : options.routing))
       llvm::erase(unused, input.name);
+  llvm::erase(unused, model.modality.tokenTypes);
   // A file of results is meant to serve for --routing.
   if (path == options.routing)
     for (const std::string &result : {model.outputs[0].name, {"router_logits"}})

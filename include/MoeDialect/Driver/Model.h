@@ -85,6 +85,7 @@ struct Model {
   std::optional<int64_t> decoderLayer;
   moert::Formula formula;
   std::vector<int64_t> moeLayers;
+  Modality modality;
 };
 
 /// `sources` keeps the text of an `IrFile`, for diagnostics.

@@ -38,6 +38,13 @@ struct ImportOptions {
   std::optional<std::string> families{};
 };
 
+/// For a model that gives text and images to different layers.
+struct Modality {
+  /// The tensor that is not 0 for the tokens of images; empty for other models.
+  std::string tokenTypes;
+  bool takesImages = false;
+};
+
 struct ImportedLayer {
   OwningOpRef<ModuleOp> module;
   int64_t layer;
@@ -45,6 +52,7 @@ struct ImportedLayer {
   moert::Formula formula{};
   /// All that have experts. MTP layers count if the checkpoint has them.
   std::vector<int64_t> moeLayers{};
+  Modality modality{};
 };
 
 /// Builds one MoE layer as `func.func @layer`, and checks it against the

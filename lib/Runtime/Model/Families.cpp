@@ -103,8 +103,7 @@ Setting model::recordFamilies(const UserFamilies &families) {
 /// How well the keys of `config` fit `family`; nothing if they rule it out.
 static std::optional<int64_t> measureFit(const Config &config,
                                          const Family &family) {
-  // Experts that are numbered after others are a model's second layer.
-  if (!family.refusal.empty() || !family.firstExpert.names.empty() ||
+  if (!family.refusal.empty() || family.takesImages ||
       !config.hasAny(family.numExperts.names))
     return std::nullopt;
   int64_t fit = 0;

@@ -359,6 +359,8 @@ Result<Family> model::readFamily(const Json &description,
   key("expert_width", family.expertWidth);
   key("experts", family.numExperts);
   key("first_expert", family.firstExpert);
+  fields.read("token_types", family.tokenTypes);
+  fields.read("takes_images", family.takesImages);
   key("vocabulary", family.vocabulary);
   key("norm_epsilon", family.normEpsilon);
   readLayers(key, family.layers);

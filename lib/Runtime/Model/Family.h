@@ -179,6 +179,10 @@ struct Family {
   Key<double> normEpsilon{{}, 0.0};
   /// Implementations disagree on what any other value means.
   std::vector<Pin> pins;
+  /// The input that is not 0 for the tokens of images, if they have a layer of
+  /// their own, and whether this is that layer.
+  std::string tokenTypes;
+  bool takesImages = false;
   LayerRules layers;
   RoutingRules routing;
   ExpertRules experts;
