@@ -24,7 +24,6 @@ _SHAPE = SHAPES["qwen3-30b"]
 class Kernel:
     start: float
     end: float
-    stream: int
     name: str
 
     @property
@@ -38,7 +37,7 @@ class Kernel:
 def read_kernels(trace: Any) -> list[Kernel]:
     """Those of a trace in Chrome's format, in the order in which they start."""
     return sorted(
-        Kernel(e["ts"], e["ts"] + e["dur"], e["args"]["stream"], e["name"].split("(")[0])
+        Kernel(e["ts"], e["ts"] + e["dur"], e["name"].split("(")[0])
         for e in trace["traceEvents"]
         if e.get("cat") == "kernel"
     )

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_kernels_are_listed_beside_the_exchange_that_they_overlap():
     def event(name, start, duration, kind="kernel"):
-        return {"cat": kind, "name": name, "ts": start, "dur": duration, "args": {"stream": 7}}
+        return {"cat": kind, "name": name, "ts": start, "dur": duration}
 
     events = [
         event("down", 135, 10),

@@ -61,7 +61,7 @@ Status moerun::measurePlans(Layer &layer, Runner &runner, const Inputs &inputs,
         return inputs.getBatch(count, number);
       };
       MOE_ASSIGN(auto workload,
-                 makeWorkload(runner, count, batches, /*hasCost=*/true));
+                 makeWorkload(runner, count, batches, /*hasCost=*/false));
       MOE_ASSIGN(auto result, bench(runner, workload, /*quick=*/true));
       MOE_ASSIGN(double time, findLongest(ranks, result.median));
       MOE_TRY(changeProgram(ranks, [&] {

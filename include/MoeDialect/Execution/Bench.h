@@ -26,7 +26,8 @@ struct Workload {
   LayerCost cost{0, 0};
 };
 
-/// `getBatch` gives the input of each forward. Only `bench` needs the cost.
+/// `getBatch` gives the input of each forward. Only the floor and the rates of
+/// `bench` need the cost.
 Result<Workload> makeWorkload(Runner &runner, int64_t numTokens,
                               BatchSource getBatch, bool hasCost);
 
